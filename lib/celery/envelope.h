@@ -1,0 +1,22 @@
+/* The JSON that kombu wraps around every message on Redis (kombu.transport.virtual). */
+#pragma once
+
+#include "lib/celery/task.h"
+
+/* Read a task. `headers_end`, unless NULL, gets the offset of the brace that closes the headers,
+ * where one more can be added, or 0 if there is no such object. */
+enum task_verdict envelope_read_task(struct span message, struct task *task, size_t *headers_end,
+                                     struct error *err);
+
+/* Any other message: an event, or a control request or reply. */
+struct letter {
+    char content_type[LABEL_SIZE];
+    char ticket[LABEL_SIZE]; /* the header that ties a control reply to its request, or "" */
+    struct span body;
+};
+
+/* The decoded body is put in `scratch`, which `letter` then borrows. */
+bool envelope_read_letter(struct span message, struct letter *letter, struct buf *scratch);
+
+/* Wrap a control request, with every property whose absence would end a worker. */
+void envelope_write_letter(const struct letter *letter, const char *exchange, struct buf *out);

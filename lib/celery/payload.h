@@ -1,0 +1,22 @@
+/* Message bodies in Celery's serializers, as plain data: nothing is executed or imported. */
+#pragma once
+
+#include <jansson.h>
+
+#include "lib/base/buf.h"
+#include "lib/base/error.h"
+
+enum serializer {
+    SERIALIZER_JSON,
+    SERIALIZER_PICKLE,
+    SERIALIZER_MSGPACK,
+    SERIALIZERS,
+};
+
+const char *serializer_content_type(enum serializer serializer);
+bool serializer_find(struct span content_type, enum serializer *serializer);
+
+/* Accepts whatever Python writes. What JSON cannot hold (objects, NaN, huge integers) becomes
+ * null; tuples and sets become arrays. Returns a new reference, or NULL with `err`. */
+json_t *payload_decode(enum serializer serializer, struct span body, struct error *err);
+void payload_encode(enum serializer serializer, const json_t *value, struct buf *out);

@@ -1,0 +1,52 @@
+/* The places in the broker where a task can be, and their names.
+ *
+ *   original ─┐            ┌─► hold ─► host
+ *             ├─► intake ──┼─► delay  (comes back to intake when due)
+ *   inbox ────┘            └─► parked
+ *
+ * On Redis every name follows key_prefix, and all but a host queue's end as the original key
+ * does, with the priority's suffix. Each is a list, but for delay, a sorted set. */
+#pragma once
+
+#include "lib/base/buf.h"
+
+enum place_kind {
+    PLACE_ORIGINAL, /* <queue> */
+    PLACE_INBOX,    /* headroom.inbox.<queue> */
+    PLACE_HOLD,     /* headroom.hold.<slot>.<queue> */
+    PLACE_DELAY,    /* headroom.delay.<queue> */
+    PLACE_PARKED,   /* headroom.parked.<queue> */
+    PLACE_HOST,     /* headroom.host.<host>.<worker>.<queue> */
+    PLACE_NOWHERE,  /* as a destination: discard */
+};
+
+#define PLACE_PREFIX "headroom."
+
+/* Always empty: what a worker behind the door reads instead of an original queue. */
+#define PLACE_FENCE "headroom.fence"
+
+/* Redis only. Two hashes that let a script count held tasks: how many hold slots each queue has
+ * used, and how many messages of each original key (with key_prefix) are passing through intake. */
+#define PLACE_SLOTS "headroom.slots"
+#define PLACE_IN_HAND "headroom.in-hand"
+
+/* Strings are borrowed. */
+struct place {
+    enum place_kind kind;
+    const char *queue; /* the original queue */
+    int priority;      /* Redis: the step in the key. RabbitMQ: the message's property */
+
+    /* Hold queues are numbered from 0 for each queue, lowest free number first, so that they can
+     * be found with no ledger and no way to list the broker's queues. */
+    unsigned slot;
+    const char *host_queue; /* its whole name */
+};
+
+/* Append the name of `place`, without Redis's prefix and suffix. A name too long for AMQP is cut
+ * and ends in a hash of the whole. */
+void place_name(const struct place *place, struct buf *out);
+
+/* Append the name of a worker's host queue. `variant` is "", or tells apart queues whose
+ * arguments differ. */
+void place_host_queue_name(const char *host, const char *worker, const char *queue,
+                           const char *variant, struct buf *out);

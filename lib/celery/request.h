@@ -1,0 +1,76 @@
+/* What a task asks for. A plain value: copy it freely, and start from `{ 0 }`. */
+#pragma once
+
+#include "lib/base/buf.h"
+#include "lib/base/cores.h"
+#include "lib/base/limits.h"
+#include "lib/base/units.h"
+
+enum request_field {
+    REQUEST_MEMORY,
+    REQUEST_CPUS,
+    REQUEST_SHARED,
+    REQUEST_RESOURCES,
+    REQUEST_ROLE,
+    REQUEST_PIN,
+    REQUEST_CPU_LIMIT,
+    REQUEST_CPU_WEIGHT,
+    REQUEST_FIELDS,
+};
+
+/* A segment named without a size, which its [shared] section supplies. */
+#define AMOUNT_UNSIZED INT64_C(-1)
+
+/* Segments with their bytes, or named resources with their counts; sorted by name. */
+struct amounts {
+    size_t count;
+    struct amount {
+        char name[LABEL_SIZE];
+        int64_t value;
+    } items[MAX_AMOUNTS];
+};
+
+struct request {
+    unsigned given; /* a bit for each request_field that is set, even if to zero */
+    int64_t memory_bytes;
+    int64_t cpu_millis;
+    int64_t cpu_limit_millis;
+    int64_t cpu_weight;
+    bool pin;
+    struct cores pin_cores; /* empty: any cores, request_pin_count() of them */
+    char role[LABEL_SIZE];
+    struct amounts shared;
+    struct amounts resources;
+};
+
+static inline bool request_has(const struct request *request, enum request_field field)
+{
+    return request->given >> field & 1;
+}
+
+/* The header's name without "request_", which is also the key in a rule: "memory". */
+const char *request_field_name(enum request_field field);
+bool request_field_find(struct span name, enum request_field *field);
+
+/* Set one field from its text form: "20G", "500m", "FOO:8G, BAR", "true", "2-3". */
+bool request_set(struct request *request, enum request_field field, struct span text,
+                 enum bare_number bare, struct error *err);
+
+/* Copy the fields that `defaults` gives and `request` does not. */
+void request_fill(struct request *request, const struct request *defaults);
+
+/* How many exclusive cores it needs: its list, or its CPUs rounded up and at least 1; else 0. */
+unsigned request_pin_count(const struct request *request);
+
+/* True if it takes a worker slot and nothing else. */
+bool request_is_empty(const struct request *request);
+
+/* The stored form: exact, printable ASCII, with no tab. "memory=5368709120B;cpus=500m" */
+void request_encode(const struct request *request, struct buf *out);
+bool request_decode(struct span text, struct request *request);
+
+/* For people: "20G, 2 CPUs, shared FOO:8G, gpu:1, role reports", or "nothing". */
+void request_describe(const struct request *request, struct buf *out);
+
+/* The amount called `name`, or NULL. */
+const struct amount *amounts_find(const struct amounts *amounts, const char *name);

@@ -1,0 +1,44 @@
+/* What headroom reads from a task message, whichever broker carried it. Arguments are skipped. */
+#pragma once
+
+#include "lib/celery/request.h"
+
+enum task_verdict {
+    TASK_GOOD,
+    TASK_BAD_REQUEST, /* a task, and all but `request` is read; but a request header is bad */
+    TASK_MALFORMED,   /* no task, or one that could end a worker; `id` is set if it was found */
+};
+
+struct task {
+    char id[NAME_SIZE];
+    char name[NAME_SIZE];
+    int protocol; /* 1 or 2 */
+    int retries;
+    int64_t eta_ms;     /* Unix time, or 0 */
+    int64_t expires_ms; /* Unix time, or 0 */
+    bool has_parent;
+    bool restored;              /* kombu put it back, and marked it "redelivered" */
+    char near_miss[LABEL_SIZE]; /* a header such as request_mem, or "" */
+    struct request request;     /* from headers and properties alone */
+};
+
+/* A message taken apart. Each is empty if absent. */
+struct task_parts {
+    struct span headers_json;    /* an object */
+    struct span properties_json; /* an object: correlation_id, and any request headers */
+    struct span content_type;
+    struct span body; /* read for protocol 1 only, where it holds the name, id and eta */
+    bool body_is_base64;
+};
+
+/* Unless the verdict is TASK_GOOD, `err` names the header, its value and the remedy. */
+enum task_verdict task_read(const struct task_parts *parts, struct task *task, struct error *err);
+
+/* True if task_read() looks at the header `key`; a caller that builds JSON may skip the rest. */
+bool task_reads_header(struct span key);
+
+/* Only an outside caller can be refused: refusing a retry or a chain step loses work. */
+static inline bool task_may_be_refused(const struct task *task)
+{
+    return !task->has_parent && task->retries == 0 && !task->restored;
+}

@@ -1,0 +1,165 @@
+/* headroom.conf and the capacity files, parsed and checked. A config never changes: a reload
+ * builds a whole new one. Strings are owned, and NULL where a setting has no value. */
+#pragma once
+
+#include "lib/base/text.h"
+#include "lib/celery/payload.h"
+#include "lib/celery/request.h"
+#include "lib/config/url.h"
+
+enum {
+    MAX_PRIORITY_STEPS = 32
+};
+
+struct capacity {
+    int64_t memory_bytes;        /* as written or measured */
+    int64_t system_memory_bytes; /* the part of it that tasks do not get */
+    int64_t cpu_millis;          /* 0: not limited */
+    struct amounts resources;
+};
+
+static inline int64_t capacity_for_tasks(const struct capacity *capacity)
+{
+    return MAX(capacity->memory_bytes - capacity->system_memory_bytes, 0);
+}
+
+/* hosts.d/NAME.conf */
+struct host_file {
+    char *name;
+    struct capacity capacity;
+    struct strings workers;
+    struct strings hostnames; /* if any, the file is no host itself, but a pattern for hosts */
+    bool kill_over_request;   /* the agent may end a task when memory is about to run out */
+};
+
+/* [task GLOB] or [queue NAME] */
+struct rule {
+    char *pattern;
+    struct request request; /* with memory = auto, the memory is memory_start */
+    bool memory_auto;
+};
+
+struct role {
+    char *name;
+    int64_t guarantee_memory_bytes;
+    int64_t guarantee_cpu_millis;
+    int64_t guarantee_sets;     /* 0: the guarantee is a total, anywhere */
+    int64_t limit_memory_bytes; /* 0: no limit */
+    int64_t limit_cpu_millis;   /* 0: no limit */
+    int64_t weight_millis;      /* weight = 1 is 1000 */
+    bool lend;
+};
+
+struct shared_segment {
+    char *name;
+    int64_t size_bytes;
+};
+
+struct host_template {
+    char *name;
+    struct capacity capacity;
+    int64_t slots;
+    struct strings queues; /* globs that its workers consume; none: every queue */
+};
+
+struct autoscale {
+    char *provider; /* NULL: autoscaling is off */
+    int64_t min_hosts;
+    int64_t max_hosts;
+    int64_t min_waiting;
+    int64_t interval_ms;
+    int64_t wait_ms;
+    int64_t stabilise_ms;
+    int64_t idle_ms;
+    int64_t boot_timeout_ms;
+    int64_t provider_timeout_ms;
+    int64_t billing_period_ms; /* 0: none */
+    int64_t billing_margin_ms;
+    bool dry_run;
+};
+
+struct config {
+    char *path; /* NULL when running with no file */
+
+    struct url broker;
+    struct url state; /* always Redis; a copy of `broker` if that is */
+    struct address listen;
+    struct address http; /* port 0: none */
+    char *tls_cert;
+    char *tls_key;
+    struct strings queues;
+    char *hosts_dir;
+    int64_t claim_after_ms;
+    int64_t lost_after_ms; /* may be DURATION_NEVER */
+    int64_t warn_after_ms;
+    int64_t drain_timeout_ms; /* how long a door keeps its connections after SIGTERM */
+    int64_t max_connections;
+    int64_t max_message_bytes;
+
+    /* Never NULL. */
+    char *key_prefix;
+    char *state_prefix; /* before "headroom:", for deployments that share one ledger database */
+    char *priority_separator;
+    char *control_exchange; /* "celery" */
+    char *event_exchange;   /* "celeryev" */
+    char *unacked_key;      /* "unacked" */
+    int priority_steps[MAX_PRIORITY_STEPS];
+    size_t priority_step_count;
+    enum serializer control_serializer; /* SERIALIZERS: find out */
+
+    struct rule *task_rules;
+    size_t task_rule_count;
+    struct rule *queue_rules;
+    size_t queue_rule_count;
+    struct role *roles;
+    size_t role_count;
+    struct shared_segment *segments;
+    size_t segment_count;
+    struct host_template *templates;
+    size_t template_count;
+    struct host_file *hosts;
+    size_t host_count;
+    struct autoscale autoscale;
+
+    struct strings warnings; /* legal but doubtful, each with file:line */
+};
+
+void config_free(struct config *config);
+
+static inline bool config_is_amqp(const struct config *config)
+{
+    return config->broker.kind == URL_AMQP;
+}
+
+/* Whether `queue` is managed. A glob never matches headroom's own queues, nor Celery's control,
+ * event, reply, broadcast and delayed-delivery queues. */
+bool config_manages(const struct config *config, const char *queue);
+
+/* Redis: split a key into a managed queue and its priority step. False for any other key. */
+bool config_split_key(const struct config *config, struct span key, char queue[NAME_SIZE],
+                      int *priority);
+
+/* Redis: append the suffix of a priority step's key; nothing for 0. */
+void config_add_priority_suffix(const struct config *config, int priority, struct buf *out);
+
+const struct role *config_role(const struct config *config, const char *name);
+
+/* Put the name of the host that a Celery worker runs on into `host`, and return its capacity
+ * file. With no file, return NULL; the host is then the part after "@", up to the first dot. */
+const struct host_file *config_host_of(const struct config *config, const char *worker,
+                                       char host[NAME_SIZE]);
+
+/* The capacity file of a host, by its own name or by `hostnames`, or NULL. */
+const struct host_file *config_host_file(const struct config *config, const char *host);
+
+/* Complete `request`, which holds what the headers gave, from [task] and [queue] rules, and size
+ * its segments from [shared]. `queue` may be NULL. `memory_auto` is set if the memory is to be
+ * learned. False for an unknown role or a segment with no size. */
+bool config_resolve(const struct config *config, const char *task_name, const char *queue,
+                    struct request *request, bool *memory_auto, struct error *err);
+
+/* Whether any request could resolve differently under `b` than under `a`. */
+bool config_rules_differ(const struct config *a, const struct config *b);
+
+/* False, naming the setting, if `next` changes one that needs a restart. */
+bool config_may_reload(const struct config *current, const struct config *next, struct error *err);

@@ -1,0 +1,144 @@
+/* What the scheduler needs of a broker: to be shown messages, to move them between places without
+ * ever being their only holder, and to talk to workers. No scheduling rule lives behind this.
+ *
+ * A broker lasts for one term of one leader. It does not reconnect: on any doubt it calls
+ * failed(), and the next term starts from what the broker and the ledger hold.
+ *
+ * A *ticket* is one line of text about a task, opaque here. It travels with the message in hold,
+ * delay and parked, and is removed on the way to a host queue or an original queue. */
+#pragma once
+
+#include "lib/celery/envelope.h"
+#include "lib/celery/place.h"
+#include "lib/config/config.h"
+#include "proxy/ledger/ledger.h"
+#include "proxy/net/loop.h"
+
+/* A message in hand: shown to the scheduler, but safe in the broker until it is moved. */
+struct message {
+    struct place from;  /* a delayed task that is due may come from PLACE_INBOX */
+    struct span ticket; /* empty if it has none */
+
+    /* An earlier move of this very message may have been published and not acknowledged, so it
+     * may have a twin. Never on Redis, where moves are atomic. */
+    bool maybe_twin;
+    enum task_verdict verdict;
+    struct error problem;
+    struct task task;
+};
+
+struct move {
+    struct place to;
+    struct span ticket; /* to hold, delay and parked */
+    int64_t due_ms;     /* to delay: it comes back by then, as near as the broker can; or earlier */
+
+    /* To a host queue. The lease is in the ledger before, or as, the message arrives. */
+    struct admission admission;
+    struct span headers_json; /* an object of headers to set, or empty */
+};
+
+/* Never called from within one of the broker's own operations. Arguments are borrowed. The broker
+ * may be closed only from outside these calls. */
+struct broker_handlers {
+    /* Events, control replies and other people's control requests are flowing. */
+    void (*ready)(void *context);
+    void (*failed)(void *context, const char *why);
+
+    /* A condition that an operator should hear of, such as a memory alarm. Repeated at least every
+     * few seconds while it holds. */
+    void (*warning)(void *context, const char *text);
+
+    /* Answers watch(), once. counts[slot] is the length of each hold queue that may exist. */
+    void (*found)(void *context, const char *queue, const int64_t *counts, size_t slot_count);
+
+    /* The handler calls move() exactly once for each message, in order, before it returns. */
+    void (*intake)(void *context, struct message *messages, size_t count);
+
+    /* Answers peek(). `length` counts the hold queue after every move asked for before the peek
+     * and none asked for after it; `tickets` are its first, and may be fewer than were asked for,
+     * but not none if `length` and the number asked for are above 0. */
+    void (*peeked)(void *context, const struct place *hold, int64_t length,
+                   const struct span *tickets, size_t count);
+
+    /* A move_head() moved nothing, since the head did not carry `ticket` (after a purge, say). */
+    void (*missed)(void *context, const struct place *hold, struct span ticket);
+
+    /* Answers drain(): all that it covers has been through intake and has left. */
+    void (*drained)(void *context, const struct place *place);
+
+    /* Answers probe(). `length` is after every move asked for before the probe. `usable`: a task
+     * sent now would reach the worker. `unacked` has the ids, among those asked about, that some
+     * worker has taken and not acknowledged; `unacked_known` is false if the broker cannot say. */
+    void (*probed)(void *context, const char *host_queue, int64_t length, bool usable,
+                   const struct strings *unacked, bool unacked_known);
+
+    void (*event)(void *context, const struct letter *letter);
+    void (*reply)(void *context, const struct letter *letter);
+    void (*overheard)(void *context, const struct letter *letter); /* a control request */
+};
+
+/* Operations take effect in the order of the calls, where they touch the same place. */
+struct broker_ops {
+    /* Start taking from the queue's inbox and due delays, and sweeping its original. */
+    void (*watch)(struct broker *broker, const char *queue);
+
+    /* Whether the originals are swept: off during a bypass. Off until first set. */
+    void (*sweep)(struct broker *broker, bool on);
+
+    /* A door has diverted a task. */
+    void (*wake)(struct broker *broker);
+
+    void (*move)(struct broker *broker, struct message *message, const struct move *move);
+
+    /* Move the first message of a hold queue, if it carries `ticket`. */
+    void (*move_head)(struct broker *broker, const struct place *hold, struct span ticket,
+                      const struct move *move);
+
+    /* Read a hold queue's length and up to `count` tickets, which may be 0, leaving it as it is. */
+    void (*peek)(struct broker *broker, const struct place *hold, size_t count);
+
+    /* Pass what is now in a hold, delay, parked or host place through intake, once. The priority
+     * of `place` is ignored: all are covered. */
+    void (*drain)(struct broker *broker, const struct place *place);
+
+    /* Name the host queue for one entry of a worker's active_queues, and return the arguments of
+     * the add_consumer that makes the worker read it. No worker is harmed by declaring it. */
+    json_t *(*plan_host_queue)(struct broker *broker, const char *host, const char *worker,
+                               const json_t *original, struct buf *name);
+
+    void (*probe)(struct broker *broker, const struct place *host, const struct strings *ids);
+
+    /* Remove an empty host queue whose worker is known to be gone. One that is not empty, or that
+     * is being read, stays. */
+    void (*retire)(struct broker *broker, const struct place *host);
+
+    /* The reply_to of a control request whose replies are to reach reply(). */
+    json_t *(*reply_to)(struct broker *broker);
+    void (*control)(struct broker *broker, const struct letter *request);
+
+    /* Moves not yet finished are abandoned, which loses nothing. No handler is called after. */
+    void (*close)(struct broker *broker);
+};
+
+struct broker {
+    const struct broker_ops *ops;
+
+    /* A task that a worker requeues, or drops with its connection, returns to its host queue and
+     * not to the original. */
+    bool requeues_in_place;
+    bool high_priority_first;
+};
+
+/* What a broker is opened with. All is borrowed until close(). A reload leaves this `config`
+ * alone: brokers read only settings that need a restart. */
+struct broker_setup {
+    struct loop *loop;
+    const struct config *config;
+    struct ledger *ledger;
+    const struct broker_handlers *handlers;
+    void *context;
+};
+
+/* NULL if the TLS files cannot be used. No operation but close() is allowed before ready(). */
+struct broker *redis_broker_open(const struct broker_setup *setup, struct error *err);
+struct broker *amqp_broker_open(const struct broker_setup *setup, struct error *err);

@@ -1,0 +1,77 @@
+#include "proxy/cli/command.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "proxy/daemon/config_files.h"
+
+const char *cli_option(const struct invocation *call, const char *name)
+{
+    const struct command_option *options = call->command->options;
+    for (size_t i = 0; i < MAX_OPTIONS && options[i].name; i++)
+        if (text_equals(options[i].name, name))
+            return call->values[i];
+    return NULL;
+}
+
+PRINTF_LIKE(3, 0)
+static void print_line(FILE *stream, const char *prefix, const char *format, va_list args)
+{
+    char text[4096];
+    (void)vsnprintf(text, sizeof text, format, args);
+    struct buf line = { 0 };
+    text_add_printable(&line, span_of(text));
+    (void)fprintf(stream, "%s%s\n", prefix, buf_text(&line));
+    buf_free(&line);
+}
+
+int cli_fail(const char *format, ...)
+{
+    (void)fflush(stdout);
+    va_list args;
+    va_start(args, format);
+    print_line(stderr, "headroom: ", format, args);
+    va_end(args);
+    return EXIT_FAILURE;
+}
+
+int cli_usage_error(const struct invocation *call, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    print_line(stderr, "headroom: ", format, args);
+    va_end(args);
+    (void)fprintf(stderr, "Try: headroom %s --help\n", call->command->name);
+    return EXIT_USAGE;
+}
+
+void cli_print(const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    print_line(stdout, "", format, args);
+    va_end(args);
+}
+
+void cli_print_json(json_t *value)
+{
+    (void)json_dumpf(value, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
+    putchar('\n');
+    json_decref(value);
+}
+
+struct config *cli_load_config(const struct invocation *call)
+{
+    struct config_source source = {
+        .path = call->config_path,
+        .broker = cli_option(call, "broker"),
+        .listen = cli_option(call, "listen"),
+        .state = cli_option(call, "state"),
+    };
+    struct error err;
+    struct config *config = config_files_load(&source, &err);
+    if (!config)
+        cli_fail("%s", err.text);
+    return config;
+}

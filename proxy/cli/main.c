@@ -1,0 +1,129 @@
+/* Finds the command, reads its options and runs it. */
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "proxy/cli/command.h"
+
+/* Each is defined in the file of its name. */
+// clang-format off
+#define COMMANDS(X) \
+    X(run) X(agent) X(check) X(status) X(tasks) X(why) X(sizes) X(reload) X(drain) X(undrain) \
+    X(reserve) X(unreserve) X(retry) X(drop) X(forget) X(bypass) X(simulate)
+// clang-format on
+
+#define DECLARE(name) extern const struct command name##_command __attribute__((weak));
+#define ADDRESS(name) &name##_command,
+COMMANDS(DECLARE)
+static const struct command *const commands[] = { COMMANDS(ADDRESS) NULL };
+
+enum {
+    OPTION_JSON = 256,
+    OPTION_OWN
+};
+
+static void print_overview(FILE *stream)
+{
+    (void)fputs("headroom holds each Celery task until it fits on a host.\n\n"
+                "Usage: headroom COMMAND [-c FILE] [OPTIONS]\n\n",
+                stream);
+    for (const struct command *const *command = commands; *command; command++)
+        (void)fprintf(stream, "  %-10s %s\n", (*command)->name, (*command)->summary);
+    (void)fputs("\nSee also: headroom COMMAND --help, headroom --version, man headroom\n", stream);
+}
+
+static void print_option(const char *name, const char *value, const char *help)
+{
+    char left[64];
+    (void)snprintf(left, sizeof left, "--%s %s", name, value ? value : "");
+    printf("  %-24s %s\n", left, help);
+}
+
+static void print_help(const struct command *command)
+{
+    printf("headroom %s: %s\n\nUsage: headroom %s%s%s [OPTIONS]\n\n", command->name,
+           command->summary, command->name, command->operand ? " " : "",
+           command->operand ? command->operand : "");
+    for (size_t i = 0; i < MAX_OPTIONS && command->options[i].name; i++)
+        print_option(command->options[i].name, command->options[i].value, command->options[i].help);
+    if (command->prints_json)
+        print_option("json", NULL, "print JSON, for programs");
+    print_option("config", "FILE, -c FILE",
+                 "instead of ./headroom.conf or /etc/headroom/headroom.conf");
+}
+
+static void list_options(const struct command *command, struct option *options)
+{
+    *options++ = (struct option){ "config", required_argument, NULL, 'c' };
+    *options++ = (struct option){ "help", no_argument, NULL, 'h' };
+    if (command->prints_json)
+        *options++ = (struct option){ "json", no_argument, NULL, OPTION_JSON };
+    for (int i = 0; i < MAX_OPTIONS && command->options[i].name; i++) {
+        int takes = command->options[i].value ? required_argument : no_argument;
+        *options++ = (struct option){ command->options[i].name, takes, NULL, OPTION_OWN + i };
+    }
+}
+
+/* `words` are what is left after the options; the first is the command's name. */
+static int run_with_operand(struct invocation *call, int count, char **words)
+{
+    const char *wanted = call->command->operand;
+    int most = wanted ? 2 : 1;
+    if (count > most)
+        return cli_usage_error(call, "unexpected \"%s\"", words[most]);
+    if (count == 1 && wanted && wanted[0] != '[')
+        return cli_usage_error(call, "%s needs %s", call->command->name, wanted);
+    call->operand = count > 1 ? words[1] : NULL;
+    return call->command->run(call);
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+    struct invocation call = { .command = command };
+    struct option options[MAX_OPTIONS + 4] = { 0 };
+    list_options(command, options);
+    for (int found; (found = getopt_long(argc, argv, ":c:h", options, NULL)) != -1;) {
+        if (found == 'h') {
+            print_help(command);
+            return EXIT_SUCCESS;
+        }
+        /* Only up to "=": the value may be a URL with a password. */
+        const char *word = argv[optind - 1];
+        if (found == '?' || found == ':')
+            return cli_usage_error(&call, "%.*s %s", (int)strcspn(word, "="), word,
+                                   found == '?' ? "is not an option here" : "needs a value");
+        if (found == 'c')
+            call.config_path = optarg;
+        else if (found == OPTION_JSON)
+            call.json = true;
+        else
+            call.values[found - OPTION_OWN] = optarg ? optarg : "";
+    }
+    return run_with_operand(&call, argc - optind, argv + optind);
+}
+
+int main(int argc, char **argv)
+{
+    json_set_alloc_funcs(xmalloc, free);
+
+    /* -c FILE may come before the command, which suits a shell alias. */
+    int at = argc > 3 && (text_equals(argv[1], "-c") || text_equals(argv[1], "--config")) ? 3 : 1;
+    if (at >= argc) {
+        print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    const char *name = argv[at];
+    if (text_equals(name, "--help") || text_equals(name, "-h") || text_equals(name, "help")) {
+        print_overview(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (text_equals(name, "--version")) {
+        puts("headroom " HEADROOM_VERSION);
+        return EXIT_SUCCESS;
+    }
+    for (const struct command *const *command = commands; command < commands + COUNT_OF(commands); command++)
+        if (*command && text_equals((*command)->name, name))
+            return run(*command, argc, argv);
+    cli_fail("\"%s\" is not a command; headroom --help lists them", name);
+    return EXIT_USAGE;
+}

@@ -1,0 +1,46 @@
+#include "proxy/net/log.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <time.h>
+
+#include "lib/base/text.h"
+#include "proxy/net/loop.h"
+
+static enum log_level threshold = LOG_LEVEL_INFO;
+
+void log_set_level(enum log_level level)
+{
+    threshold = level;
+}
+
+static void add_time(struct buf *line)
+{
+    int64_t now_ms = clock_now_ms();
+    time_t seconds = now_ms / 1000;
+    struct tm utc;
+    char text[32];
+    (void)strftime(text, sizeof text, "%Y-%m-%dT%H:%M:%S", gmtime_r(&seconds, &utc));
+    buf_printf(line, "%s.%03dZ", text, (int)(now_ms % 1000));
+}
+
+void log_write(enum log_level level, const char *format, ...)
+{
+    static const char *const names[] = { "debug", "info", "warning", "error" };
+    if (level < threshold)
+        return;
+
+    char message[2048];
+    va_list args;
+    va_start(args, format);
+    (void)vsnprintf(message, sizeof message, format, args);
+    va_end(args);
+
+    struct buf line = { 0 };
+    add_time(&line);
+    buf_printf(&line, " %s: ", names[level]);
+    text_add_printable(&line, span_of(message));
+    buf_add_char(&line, '\n');
+    (void)fwrite(line.data, 1, line.len, stderr);
+    buf_free(&line);
+}

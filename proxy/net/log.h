@@ -1,0 +1,21 @@
+/* One line a message, on standard error. Every line is made printable, so names from outside can
+ * be passed as they are. Never pass a password or a task's arguments. */
+#pragma once
+
+#include "lib/base/alloc.h"
+
+enum log_level {
+    LOG_LEVEL_DEBUG,
+    LOG_LEVEL_INFO,
+    LOG_LEVEL_WARNING,
+    LOG_LEVEL_ERROR,
+};
+
+/* Drop messages below `level`. The default is LOG_LEVEL_INFO. */
+void log_set_level(enum log_level level);
+void log_write(enum log_level level, const char *format, ...) PRINTF_LIKE(2, 3);
+
+#define log_debug(...) log_write(LOG_LEVEL_DEBUG, __VA_ARGS__)
+#define log_info(...) log_write(LOG_LEVEL_INFO, __VA_ARGS__)
+#define log_warning(...) log_write(LOG_LEVEL_WARNING, __VA_ARGS__)
+#define log_error(...) log_write(LOG_LEVEL_ERROR, __VA_ARGS__)
