@@ -22,6 +22,9 @@ struct message {
     /* An earlier move of this very message may have been published and not acknowledged, so it
      * may have a twin. Never on Redis, where moves are atomic. */
     bool maybe_twin;
+
+    /* It comes from a host queue, but a worker had taken it and may still be running it. */
+    bool was_delivered;
     enum task_verdict verdict;
     struct error problem;
     struct task task;
@@ -67,10 +70,8 @@ struct broker_handlers {
     void (*drained)(void *context, const struct place *place);
 
     /* Answers probe(). `length` is after every move asked for before the probe. `usable`: a task
-     * sent now would reach the worker. `unacked` has the ids, among those asked about, that some
-     * worker has taken and not acknowledged; `unacked_known` is false if the broker cannot say. */
-    void (*probed)(void *context, const char *host_queue, int64_t length, bool usable,
-                   const struct strings *unacked, bool unacked_known);
+     * sent now would reach the worker. */
+    void (*probed)(void *context, const char *host_queue, int64_t length, bool usable);
 
     void (*event)(void *context, const struct letter *letter);
     void (*reply)(void *context, const struct letter *letter);
@@ -106,7 +107,7 @@ struct broker_ops {
     json_t *(*plan_host_queue)(struct broker *broker, const char *host, const char *worker,
                                const json_t *original, struct buf *name);
 
-    void (*probe)(struct broker *broker, const struct place *host, const struct strings *ids);
+    void (*probe)(struct broker *broker, const struct place *host);
 
     /* Remove an empty host queue whose worker is known to be gone. One that is not empty, or that
      * is being read, stays. */
@@ -137,6 +138,7 @@ struct broker_setup {
     struct ledger *ledger;
     const struct broker_handlers *handlers;
     void *context;
+    bool visitor; /* no leader: it only uses control(), and must not take the leader's replies */
 };
 
 /* NULL if the TLS files cannot be used. No operation but close() is allowed before ready(). */

@@ -18,9 +18,8 @@ struct loop *loop_new(void)
 {
     (void)signal(SIGPIPE, SIG_IGN);
 
-    /* The default clock is coarse: a 2 ms timer would take 4. */
     struct event_config *options = event_config_new();
-    event_config_set_flag(options, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_PRECISE_TIMER);
+    event_config_set_flag(options, EVENT_BASE_FLAG_NOLOCK);
     struct loop *loop = xcalloc(1, sizeof *loop);
     loop->base = event_base_new_with_config(options);
     event_config_free(options);

@@ -1,0 +1,37 @@
+#include "proxy/ledger/keys.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+PRINTF_LIKE(2, 3)
+static struct ledger_name name_of(const struct config *config, const char *format, ...)
+{
+    struct ledger_name name;
+    int used =
+        snprintf(name.text, sizeof name.text, "%.*sheadroom:", NAME_SIZE, config->state_prefix);
+    va_list args;
+    va_start(args, format);
+    (void)vsnprintf(name.text + used, sizeof name.text - (size_t)used, format, args);
+    va_end(args);
+    return name;
+}
+
+struct ledger_name ledger_key(const struct config *config, const char *name)
+{
+    return name_of(config, "%s", name);
+}
+
+struct ledger_name ledger_subkey(const struct config *config, const char *name, const char *part)
+{
+    return name_of(config, "%s:%s", name, part);
+}
+
+struct ledger_name ledger_held_key(const struct config *config, const char *queue, unsigned slot)
+{
+    return name_of(config, "held:%u:%s", slot, queue);
+}
+
+struct ledger_name ledger_channel(const struct config *config, const char *name)
+{
+    return name_of(config, "%d:%s", config->state.database, name);
+}

@@ -1,0 +1,23 @@
+/* The names of the ledger's keys and channels. docs/stats.md says what each holds. */
+#pragma once
+
+#include "lib/config/config.h"
+
+/* Raise it, with a migration, when anything stored changes its meaning. */
+#define LEDGER_FORMAT "1"
+
+/* Returned by value, to be used in place: ledger_key(config, "stats").text. */
+struct ledger_name {
+    char text[2 * NAME_SIZE + 128];
+};
+
+struct ledger_name ledger_key(const struct config *config, const char *name);
+
+/* For a key of which there are several: "delayed" and "celery". */
+struct ledger_name ledger_subkey(const struct config *config, const char *name, const char *part);
+
+/* The index of a hold queue. */
+struct ledger_name ledger_held_key(const struct config *config, const char *queue, unsigned slot);
+
+/* Redis shares channels between its databases, so the name carries the database's number. */
+struct ledger_name ledger_channel(const struct config *config, const char *name);
