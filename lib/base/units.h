@@ -7,7 +7,13 @@
 #define KIB INT64_C(1024)
 #define MIB (1024 * KIB)
 #define GIB (1024 * MIB)
+#define TIB (1024 * GIB)
 #define DURATION_NEVER INT64_MAX
+
+/* Far above what is real, and low enough that thousands can be added up without overflow. */
+#define MAX_SIZE_BYTES (1024 * TIB)
+#define MAX_CPU_MILLIS INT64_C(1000000000)
+#define MAX_DURATION_MS (INT64_C(3650) * 24 * 3600 * 1000)
 
 enum bare_number {
     BARE_IS_MIB,   /* in a header, as in HTCondor and Slurm */
@@ -17,7 +23,12 @@ enum bare_number {
 /* Errors read `"4 gigs" is not a size; write 4G`: the caller adds where. Fractions round up. */
 bool size_parse(struct span text, enum bare_number bare, int64_t *bytes, struct error *err);
 bool cpus_parse(struct span text, int64_t *millis, struct error *err);
+
+/* "30s", "1.5 hours", "2h5m"; or "never", which is DURATION_NEVER. */
 bool duration_parse(struct span text, int64_t *ms, struct error *err);
+
+/* A whole number from `least` to `most`, which JSON may have written as 2.0 or 1e3. */
+bool count_parse(struct span text, int64_t least, int64_t most, int64_t *count, struct error *err);
 
 /* Returned by value, to be used in place: printf("%s", size_text(n).text). */
 struct unit_text {

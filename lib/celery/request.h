@@ -74,3 +74,10 @@ void request_describe(const struct request *request, struct buf *out);
 
 /* The amount called `name`, or NULL. */
 const struct amount *amounts_find(const struct amounts *amounts, const char *name);
+
+/* Copy the name of a role, segment, resource, reservation or template. It may hold letters, digits
+ * and _ . / + - only, so that it needs no quoting in any stored form. */
+bool label_parse(struct span text, char label[LABEL_SIZE], struct error *err);
+
+/* Named resources with their counts, as in a request or a capacity file: "gpu:2, licence:1". */
+bool resources_parse(struct span text, struct amounts *resources, struct error *err);

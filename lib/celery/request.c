@@ -1,0 +1,300 @@
+#include "lib/celery/request.h"
+
+#include "lib/base/text.h"
+#include "lib/base/words.h"
+
+enum {
+    MAX_CPU_WEIGHT = 10000 /* as for the kernel's cpu.weight */
+};
+
+static const char *const field_names[REQUEST_FIELDS] = {
+    [REQUEST_MEMORY] = "memory",       [REQUEST_CPUS] = "cpus",
+    [REQUEST_SHARED] = "shared",       [REQUEST_RESOURCES] = "resources",
+    [REQUEST_ROLE] = "role",           [REQUEST_PIN] = "pin",
+    [REQUEST_CPU_LIMIT] = "cpu_limit", [REQUEST_CPU_WEIGHT] = "cpu_weight",
+};
+
+const char *request_field_name(enum request_field field)
+{
+    return field_names[field];
+}
+
+bool request_field_find(struct span name, enum request_field *field)
+{
+    for (enum request_field each = 0; each < REQUEST_FIELDS; each++) {
+        if (span_is(name, field_names[each])) {
+            *field = each;
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool is_label_char(char c)
+{
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
+           c == '.' || c == '/' || c == '+' || c == '-';
+}
+
+bool label_parse(struct span text, char label[LABEL_SIZE], struct error *err)
+{
+    text = span_trim(text);
+    bool good = text.len > 0 && text.len < LABEL_SIZE;
+    for (size_t i = 0; good && i < text.len; i++)
+        good = is_label_char(text.data[i]);
+    if (!good)
+        return fail(err, "%s is not a name; use 1 to %d ASCII letters, digits and _ . / + -",
+                    word_quote(text).text, LABEL_SIZE - 1);
+    return span_copy(label, LABEL_SIZE, text);
+}
+
+const struct amount *amounts_find(const struct amounts *amounts, const char *name)
+{
+    for (size_t i = 0; i < amounts->count; i++)
+        if (text_equals(amounts->items[i].name, name))
+            return &amounts->items[i];
+    return NULL;
+}
+
+static bool amounts_insert(struct amounts *amounts, const struct amount *amount, struct error *err)
+{
+    if (amounts_find(amounts, amount->name))
+        return fail(err, "\"%s\" is named twice; keep one", amount->name);
+    if (amounts->count == MAX_AMOUNTS)
+        return fail(err, "\"%s\" is one name too many; the most is %d", amount->name, MAX_AMOUNTS);
+    size_t at = amounts->count++;
+    for (; at > 0 && strcmp(amounts->items[at - 1].name, amount->name) > 0; at--)
+        amounts->items[at] = amounts->items[at - 1];
+    amounts->items[at] = *amount;
+    return true;
+}
+
+/* "NAME" or "NAME:VALUE", of REQUEST_SHARED or REQUEST_RESOURCES. */
+static bool amount_parse(struct span text, enum request_field field, enum bare_number bare,
+                         struct amount *amount, struct error *err)
+{
+    bool has_value = text.len && memchr(text.data, ':', text.len);
+    if (!label_parse(span_cut(&text, ':'), amount->name, err))
+        return false;
+    if (field == REQUEST_SHARED) {
+        amount->value = AMOUNT_UNSIZED;
+        return !has_value || size_parse(text, bare, &amount->value, err);
+    }
+    /* These are no counters, and headroom_grant has its own "cpus". */
+    if (text_equals(amount->name, "cpus") || text_equals(amount->name, "memory"))
+        return fail(err, "\"%s\" is not a named resource; give it on its own", amount->name);
+    amount->value = 1;
+    return !has_value || count_parse(text, 0, MAX_CORES, &amount->value, err);
+}
+
+static bool amounts_parse(struct span text, enum request_field field, enum bare_number bare,
+                          struct amounts *amounts, struct error *err)
+{
+    struct amounts parsed = { 0 };
+    for (text = span_trim(text); text.len;) {
+        struct amount amount = { 0 };
+        if (!amount_parse(span_cut(&text, ','), field, bare, &amount, err))
+            return false;
+        bool none = field == REQUEST_RESOURCES && amount.value == 0;
+        if (!none && !amounts_insert(&parsed, &amount, err))
+            return false;
+    }
+    *amounts = parsed;
+    return true;
+}
+
+bool resources_parse(struct span text, struct amounts *resources, struct error *err)
+{
+    return amounts_parse(text, REQUEST_RESOURCES, BARE_IS_ERROR, resources, err);
+}
+
+static bool set_pin(struct request *request, struct span text, struct error *err)
+{
+    struct cores cores = { 0 };
+    bool pin = true;
+    text = span_trim(text);
+    if (!word_to_bool(text, &pin) && (text.len == 0 || !cores_parse(text, &cores, err)))
+        return fail(err, "%s is not a pin; write true, or a list of cores below %d, like 2-3",
+                    word_quote(text).text, MAX_CORES);
+    request->pin = pin;
+    request->pin_cores = cores;
+    return true;
+}
+
+static bool parse_field(struct request *request, enum request_field field, struct span text,
+                        enum bare_number bare, struct error *err)
+{
+    switch (field) {
+    case REQUEST_MEMORY:
+        return size_parse(text, bare, &request->memory_bytes, err);
+    case REQUEST_CPUS:
+        return cpus_parse(text, &request->cpu_millis, err);
+    case REQUEST_SHARED:
+        return amounts_parse(text, field, bare, &request->shared, err);
+    case REQUEST_RESOURCES:
+        return resources_parse(text, &request->resources, err);
+    case REQUEST_ROLE:
+        return label_parse(text, request->role, err);
+    case REQUEST_PIN:
+        return set_pin(request, text, err);
+    case REQUEST_CPU_LIMIT:
+        return cpus_parse(text, &request->cpu_limit_millis, err);
+    default:
+        return count_parse(text, 1, MAX_CPU_WEIGHT, &request->cpu_weight, err);
+    }
+}
+
+bool request_set(struct request *request, enum request_field field, struct span text,
+                 enum bare_number bare, struct error *err)
+{
+    if (!parse_field(request, field, text, bare, err))
+        return false;
+    request->given |= 1U << field;
+    return true;
+}
+
+void request_fill(struct request *request, const struct request *defaults)
+{
+    unsigned missing = defaults->given & ~request->given;
+    request->given |= missing;
+    if (missing >> REQUEST_MEMORY & 1)
+        request->memory_bytes = defaults->memory_bytes;
+    if (missing >> REQUEST_CPUS & 1)
+        request->cpu_millis = defaults->cpu_millis;
+    if (missing >> REQUEST_SHARED & 1)
+        request->shared = defaults->shared;
+    if (missing >> REQUEST_RESOURCES & 1)
+        request->resources = defaults->resources;
+    if (missing >> REQUEST_ROLE & 1)
+        text_copy(request->role, sizeof request->role, defaults->role);
+    if (missing >> REQUEST_PIN & 1) {
+        request->pin = defaults->pin;
+        request->pin_cores = defaults->pin_cores;
+    }
+    if (missing >> REQUEST_CPU_LIMIT & 1)
+        request->cpu_limit_millis = defaults->cpu_limit_millis;
+    if (missing >> REQUEST_CPU_WEIGHT & 1)
+        request->cpu_weight = defaults->cpu_weight;
+}
+
+unsigned request_pin_count(const struct request *request)
+{
+    if (!request->pin)
+        return 0;
+    unsigned listed = cores_count(&request->pin_cores);
+    return listed ? listed : (unsigned)MAX((request->cpu_millis + 999) / 1000, 1);
+}
+
+bool request_is_empty(const struct request *request)
+{
+    return !request->memory_bytes && !request->cpu_millis && !request->shared.count &&
+           !request->resources.count && !request->pin && !request->cpu_limit_millis &&
+           !request->cpu_weight;
+}
+
+static void add_quantity(struct buf *out, int64_t value, const char *unit)
+{
+    buf_add_int(out, value);
+    buf_add_text(out, unit);
+}
+
+static void encode_amounts(const struct amounts *amounts, const char *unit, struct buf *out)
+{
+    for (size_t i = 0; i < amounts->count; i++) {
+        if (i)
+            buf_add_char(out, ',');
+        buf_add_text(out, amounts->items[i].name);
+        if (amounts->items[i].value != AMOUNT_UNSIZED) {
+            buf_add_char(out, ':');
+            add_quantity(out, amounts->items[i].value, unit);
+        }
+    }
+}
+
+static void encode_field(const struct request *request, enum request_field field, struct buf *out)
+{
+    if (field == REQUEST_MEMORY)
+        add_quantity(out, request->memory_bytes, "B");
+    else if (field == REQUEST_CPUS)
+        add_quantity(out, request->cpu_millis, "m");
+    else if (field == REQUEST_SHARED)
+        encode_amounts(&request->shared, "B", out);
+    else if (field == REQUEST_RESOURCES)
+        encode_amounts(&request->resources, "", out);
+    else if (field == REQUEST_ROLE)
+        buf_add_text(out, request->role);
+    else if (field == REQUEST_PIN && cores_count(&request->pin_cores))
+        cores_format(&request->pin_cores, out);
+    else if (field == REQUEST_PIN)
+        buf_add_text(out, request->pin ? "true" : "false");
+    else if (field == REQUEST_CPU_LIMIT)
+        add_quantity(out, request->cpu_limit_millis, "m");
+    else
+        buf_add_int(out, request->cpu_weight);
+}
+
+void request_encode(const struct request *request, struct buf *out)
+{
+    size_t start = out->len;
+    for (enum request_field field = 0; field < REQUEST_FIELDS; field++) {
+        if (!request_has(request, field))
+            continue;
+        if (out->len > start)
+            buf_add_char(out, ';');
+        buf_add_text(out, field_names[field]);
+        buf_add_char(out, '=');
+        encode_field(request, field, out);
+    }
+}
+
+bool request_decode(struct span text, struct request *request)
+{
+    *request = (struct request){ 0 };
+    while (text.len) {
+        struct span value = span_cut(&text, ';');
+        enum request_field field;
+        struct error err;
+        if (!request_field_find(span_cut(&value, '='), &field) ||
+            !request_set(request, field, value, BARE_IS_ERROR, &err))
+            return false;
+    }
+    return true;
+}
+
+/* Each part starts with ", ", and the caller drops the first. */
+static void describe_parts(const struct request *request, struct buf *out)
+{
+    if (request->memory_bytes)
+        buf_printf(out, ", %s", size_text(request->memory_bytes).text);
+    if (request->cpu_millis)
+        buf_printf(out, ", %s CPU%s", cpus_text(request->cpu_millis).text,
+                   request->cpu_millis == 1000 ? "" : "s");
+    for (size_t i = 0; i < request->shared.count; i++) {
+        const struct amount *segment = &request->shared.items[i];
+        buf_printf(out, ", shared %s", segment->name);
+        if (segment->value != AMOUNT_UNSIZED)
+            buf_printf(out, ":%s", size_text(segment->value).text);
+    }
+    for (size_t i = 0; i < request->resources.count; i++) {
+        buf_printf(out, ", %s:", request->resources.items[i].name);
+        buf_add_int(out, request->resources.items[i].value);
+    }
+    if (request->pin) {
+        buf_add_text(out, cores_count(&request->pin_cores) ? ", pinned to " : ", pinned");
+        cores_format(&request->pin_cores, out);
+    }
+    if (request->cpu_limit_millis)
+        buf_printf(out, ", CPU limit %s", cpus_text(request->cpu_limit_millis).text);
+    if (request->cpu_weight)
+        buf_printf(out, ", CPU weight %d", (int)request->cpu_weight);
+    if (request->role[0])
+        buf_printf(out, ", role %s", request->role);
+}
+
+void request_describe(const struct request *request, struct buf *out)
+{
+    struct buf parts = { 0 };
+    describe_parts(request, &parts);
+    buf_add_text(out, parts.len ? buf_text(&parts) + strlen(", ") : "nothing");
+    buf_free(&parts);
+}
