@@ -33,11 +33,15 @@ struct redis *redis_open(struct loop *loop, const struct url *url,
 void redis_close(struct redis *redis);
 bool redis_is_up(const struct redis *redis);
 
+/* Leave this server for the URL's next alternative, within a second. */
+void redis_try_another(struct redis *redis);
+
 /* `reply` is NULL if the link was lost first, so the command may or may not have run. */
 typedef void redis_done(void *context, const struct reply *reply);
 
-/* Send a command. Replies come in order; `done` may be NULL. While the link is down nothing is
- * sent, `done` is not called, and the result is false. */
+/* Send a command, together with the others of this turn of the loop. A blocking pop may stay
+ * silent for as long as its timeout. Replies come in order; `done` may be NULL. While the link is
+ * down nothing is sent, `done` is not called, and the result is false. */
 bool redis_call_spans(struct redis *redis, redis_done *done, void *context,
                       const struct span *words, size_t count);
 

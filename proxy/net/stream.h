@@ -1,0 +1,58 @@
+/* A connected socket on the event loop, for the paths where system calls count. A bufferevent
+ * reads 4 kB at a time, and writes only after two epoll_ctl calls and a turn of the loop. A stream
+ * reads what has come with one call, writes at once, and owns no buffer while it is idle. */
+#pragma once
+
+#include <event2/event_struct.h>
+
+#include "proxy/net/loop.h"
+#include "proxy/net/socket.h"
+
+/* Called from the loop only, never from a function below. Each may close and free the stream. */
+struct stream_handlers {
+    void (*received)(void *context, struct span bytes); /* borrowed until it returns */
+    void (*sent)(void *context);                        /* a backlog has shrunk */
+    void (*ended)(void *context, const char *why);      /* nothing more comes; NULL: no fault */
+};
+
+/* Start from `{ 0 }`, which is a closed stream. The fields are private. */
+struct stream {
+    const struct stream_handlers *handlers;
+    void *context;
+    struct socket socket;
+    struct event readable;
+    struct event writable;
+    struct timer *read_again; /* with TLS only */
+    struct buf backlog;
+    size_t backlog_sent;
+    bool paused;
+    bool ended;
+    bool write_failed;
+};
+
+/* Take over `socket` and start reading. `handlers` is borrowed. */
+void stream_open(struct stream *stream, struct loop *loop, struct socket socket,
+                 const struct stream_handlers *handlers, void *context);
+
+/* Drops any backlog. A closed stream is allowed. */
+void stream_close(struct stream *stream);
+
+static inline bool stream_is_open(const struct stream *stream)
+{
+    return stream->handlers != NULL;
+}
+
+/* Write now, and keep what the socket does not take as a backlog. Bytes for a peer that has gone
+ * are dropped: `ended` tells of that, after whatever the peer had still sent. */
+void stream_write(struct stream *stream, struct span bytes);
+
+static inline size_t stream_backlog(const struct stream *stream)
+{
+    return stream->backlog.len - stream->backlog_sent;
+}
+
+/* Tell the peer that nothing more will be written. Only with no backlog. */
+void stream_end_writing(struct stream *stream);
+
+/* Stop reading, or go on. */
+void stream_pause(struct stream *stream, bool paused);
