@@ -1,0 +1,45 @@
+"""Unmodified Celery programs."""
+import json
+import sys
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from .journal import Journal
+from .nursery import Forked
+from .process import Child, Process
+
+
+class CeleryCommand(Process):
+    """`celery -A rig.app ARGUMENTS`. With `fresh` it gets an interpreter of its own."""
+
+    def __init__(self, arguments: Sequence[str], log_path: Path, settings: Mapping[str, Any],
+                 env: Mapping[str, str] | None = None, fresh: bool = False) -> None:
+        self._arguments = ["-A", "rig.app", *arguments]
+        self._fresh = fresh
+        super().__init__([sys.executable, "-m", "celery", *self._arguments], log_path,
+                         {"RIG_SETTINGS": json.dumps(settings), **(env or {})})
+
+    def _spawn(self) -> Child:
+        if self._fresh:
+            return super()._spawn()
+        return Forked(self._arguments, self.log_path, self.env)
+
+
+class Worker(CeleryCommand):
+    """stop() is a warm shutdown. kill() ends the pool too, and tells the journal."""
+
+    def __init__(self, name: str, journal: Journal, arguments: Sequence[str], log_path: Path,
+                 settings: Mapping[str, Any], env: Mapping[str, str], fresh: bool) -> None:
+        self.name = name
+        self.journal = journal
+        super().__init__(["worker", "--hostname", name, "--loglevel", "info", *arguments],
+                         log_path, settings, env, fresh)
+
+    def ready(self) -> bool:
+        return self.journal.is_ready(self.pid)
+
+    def kill(self) -> None:
+        if self.alive:
+            self.pause()
+            self.journal.note_death(worker_pid=self.pid)
+        super().kill()
