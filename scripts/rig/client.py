@@ -22,7 +22,7 @@ class Client:
         It records `declared` instead where the size comes from a rule or from `headers`.
         Of the `keywords`, those that tasks.work() takes go to it, and the rest to apply_async().
         """
-        request = {"request_memory": memory, "request_cpus": cpus}
+        request: dict[str, object] = {"request_memory": memory, "request_cpus": cpus}
         sent = {**{name: value for name, value in request.items() if value}, **(headers or {})}
         kwargs = {name: keywords.pop(name) for name in _WORK_KEYWORDS & set(keywords)}
         kwargs.update(memory=to_bytes(declared or memory or 0), cpus=cpus or 0)

@@ -26,6 +26,12 @@ class Node:
     port: int
     http_port: int
 
+    @classmethod
+    def kept(cls) -> "Node | None":
+        """The one that keep_rabbitmq.py has announced, if any."""
+        ports = os.environ.get("RIG_RABBITMQ")
+        return cls(*map(int, ports.split(","))) if ports else None
+
     def api(self, method: str, path: str, body: object = None) -> Any:
         """Call the management API, as in api("PUT", "users/ann", {...})."""
         login = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()

@@ -67,8 +67,8 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session")
 def rabbitmq():
     """The run's RabbitMQ. A test that stops or reconfigures one must start its own."""
-    if kept := os.environ.get("RIG_RABBITMQ"):
-        return Node(*map(int, kept.split(",")))
+    if kept := Node.kept():
+        return kept
     with Client(os.environ["RIG_RABBITMQ_KEEPER"]) as keeper:
         answer = keeper.recv()
     if isinstance(answer, Exception):

@@ -1,0 +1,35 @@
+# lint-tidy remembers, under $(BUILD)/tidy, the files that have passed.
+
+sources = $(sort $(shell find $(wildcard lib proxy tests scripts config .ci) -type f $(1)))
+scripts_for = $(shell grep -lE '^\#!.*$(1)' $(call sources,-perm -u+x) /dev/null)
+C_FILES = $(call sources,-name '*.[ch]')
+PYTHON_FILES = $(sort $(call sources,-name '*.py') $(call scripts_for,python))
+LINTERS := lint-format lint-layers lint-python lint-shell lint-tidy
+
+.PHONY: lint format $(LINTERS)
+lint: ## check formatting, layering and the linters' findings
+	@scripts/setup lint
+	@$(SUBMAKE) -k $(LINTERS)
+
+format: ## format the C code
+	@clang-format -i $(C_FILES)
+
+lint-format:
+	@clang-format --dry-run -Werror $(C_FILES)
+
+lint-layers: $(BUILD)/lib.a
+	@scripts/check-layers $<
+
+lint-python:
+	@flake8 $(PYTHON_FILES)
+	@mypy --no-error-summary --scripts-are-modules $(filter-out tests/%,$(PYTHON_FILES))
+
+lint-shell:
+	@shellcheck $(sort $(call scripts_for,sh$$) $(call sources,-name '*.sh' -o -name '*.bash'))
+
+lint-tidy: $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES)))
+
+# The object file stands for the source and every header that it includes.
+$(BUILD)/tidy/%.c.ok: $(BUILD)/obj/%.o .clang-tidy
+	@echo "TIDY $*.c"
+	@mkdir -p $(@D) && clang-tidy --quiet $*.c -- $(INCLUDES) >$@ 2>&1 || { cat $@; exit 1; }
