@@ -1,0 +1,35 @@
+/* How a message's properties change as it is published again, on its way from place to place.
+ *
+ * While it waits, whatever RabbitMQ would act on is packed into one header of ours, beside the
+ * ticket, and unpacked when it leaves for a worker or its original queue. Two things cannot be put
+ * back, and stay as headers under other names: CC, which would route copies a second time, and a
+ * user_id other than our own, which RabbitMQ refuses. */
+#pragma once
+
+#include "lib/celery/place.h"
+#include "lib/wire/amqp_content.h"
+
+struct carry {
+    struct place to;
+    struct span ticket;        /* to hold, delay and parked */
+    struct span headers_json;  /* an object of headers to set, or empty */
+    bool worker_checks_expiry; /* the task has Celery's own `expires` */
+    const char *user;          /* our login */
+    int64_t now_ms;
+    size_t frame_max;
+};
+
+/* Empty if it has none. */
+struct span carry_ticket(const struct amqp_content *content);
+
+/* When its `expiration` runs out, in Unix time, or 0. It counts from now, if we are first to ask.
+ */
+int64_t carry_deadline_ms(const struct amqp_content *content, int64_t now_ms);
+
+/* Whether the headers leave room in their frame for what any move adds. */
+bool carry_has_room(const struct amqp_content *content, size_t frame_max);
+
+/* Append the header frame with which `content` goes on. It always fits in `frame_max`: a message
+ * with no room, which can only be parked, loses its largest headers. */
+void carry_write(struct buf *out, uint16_t channel, const struct amqp_content *content,
+                 const struct carry *carry);

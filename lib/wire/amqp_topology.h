@@ -1,0 +1,45 @@
+/* The queues and exchanges that headroom keeps in RabbitMQ. RabbitMQ refuses a declaration that
+ * differs from an earlier one, so the doors and the scheduler all take theirs from here.
+ *
+ *   dispatch ── key: host queue (in BCC) ──► host queue
+ *      └─ unroutable ─► retry ── key: queue ──► original queue
+ *                         └─ unroutable ─► rescue ── key: queue ──► inbox
+ *
+ * A task is dispatched with its original queue as routing key. A worker publishes a retry with the
+ * exchange and key that it saw, but without the BCC, so the retry comes back to admission. */
+#pragma once
+
+#include "lib/celery/place.h"
+#include "lib/config/config.h"
+#include "lib/wire/amqp_frame.h"
+
+#define EXCHANGE_DISPATCH PLACE_PREFIX "dispatch"
+#define EXCHANGE_RETRY PLACE_PREFIX "retry"
+#define EXCHANGE_RESCUE PLACE_PREFIX "rescue"
+
+/* Tier n keeps every message for FIRST_TIER_MS * 2^n and then dead-letters it to the inbox. Like
+ * hold slots, tiers exist from 0 up without a gap, so they can be found without a list. */
+enum {
+    DELAY_TIERS = 16,
+    FIRST_TIER_MS = 125,
+};
+
+/* The longest tier that is not longer than `wait_ms`, or the first. */
+unsigned topology_tier(int64_t wait_ms);
+
+/* As place_name(), but the `slot` of a delay place is its tier. */
+void topology_name(const struct place *place, struct buf *out);
+
+/* Whether headroom's own queues are quorum queues. */
+bool topology_is_quorum(const struct config *config);
+
+/* Append the queue.declare of an inbox, hold, delay or parked place. */
+void topology_declare(struct buf *out, uint16_t channel, const struct config *config,
+                      const struct place *place, bool nowait);
+
+/* Append the exchange.declare of one of the three exchanges above. */
+void topology_declare_exchange(struct buf *out, uint16_t channel, const char *exchange);
+
+/* As plan_host_queue() in proxy/broker/broker.h. */
+json_t *topology_plan_host_queue(const char *host, const char *worker, const json_t *original,
+                                 struct buf *name);
