@@ -17,6 +17,11 @@ const char *serializer_content_type(enum serializer serializer);
 bool serializer_find(struct span content_type, enum serializer *serializer);
 
 /* Accepts whatever Python writes. What JSON cannot hold (objects, NaN, huge integers) becomes
- * null; tuples and sets become arrays. Returns a new reference, or NULL with `err`. */
+ * null; tuples and sets become arrays. Members called "args" and "kwargs" are null too, so tasks'
+ * arguments go no further. Returns a new reference, or NULL with `err`. */
 json_t *payload_decode(enum serializer serializer, struct span body, struct error *err);
 void payload_encode(enum serializer serializer, const json_t *value, struct buf *out);
+
+/* The body as JSON text, for the scanner: itself, or a translation appended to `scratch`.
+ * Empty if it is in a serializer that is not known, or cannot be translated. */
+struct span payload_as_json(struct span content_type, struct span body, struct buf *scratch);

@@ -11,8 +11,8 @@ enum task_verdict {
 
 struct task {
     char id[NAME_SIZE];
-    char name[NAME_SIZE];
-    int protocol; /* 1 or 2 */
+    char name[NAME_SIZE]; /* "" if it is in a protocol 1 body that cannot be read */
+    int protocol;         /* 1 or 2 */
     int retries;
     int64_t eta_ms;     /* Unix time, or 0 */
     int64_t expires_ms; /* Unix time, or 0 */
@@ -27,7 +27,7 @@ struct task_parts {
     struct span headers_json;    /* an object */
     struct span properties_json; /* an object: correlation_id, and any request headers */
     struct span content_type;
-    struct span body; /* read for protocol 1 only, where it holds the name, id and eta */
+    struct span body; /* needed for protocol 1 only, where it holds the name, id and eta */
     bool body_is_base64;
 };
 

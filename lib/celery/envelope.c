@@ -1,0 +1,147 @@
+#include "lib/celery/envelope.h"
+
+#include "lib/celery/headers.h"
+#include "lib/celery/payload.h"
+#include "lib/wire/base64.h"
+
+struct envelope {
+    struct scanned body;
+    struct scanned content_type;
+    struct scanned headers;
+    struct scanned properties;
+};
+
+/* The properties are taken apart in the same pass, and so are the headers unless NULL. */
+static bool scan_envelope(struct span message, struct envelope *envelope, struct headers *headers,
+                          struct headers *properties)
+{
+    struct json_scan scan;
+    *envelope = (struct envelope){ 0 };
+    json_scan_start(&scan, message);
+    if (!json_scan_enter(&scan, SCAN_OBJECT))
+        return false;
+    for (struct span key; json_scan_member(&scan, &key);) {
+        if (span_is(key, "body"))
+            envelope->body = json_scan_value(&scan);
+        else if (span_is(key, "content-type"))
+            envelope->content_type = json_scan_value(&scan);
+        else if (span_is(key, "headers"))
+            envelope->headers = headers ? headers_scan(&scan, headers) : json_scan_value(&scan);
+        else if (span_is(key, "properties"))
+            envelope->properties = headers_scan(&scan, properties);
+        else
+            json_scan_value(&scan);
+    }
+    return json_scan_finish(&scan);
+}
+
+static bool is_base64(const struct headers *properties)
+{
+    char name[sizeof "base64"];
+    return value_copy(name, sizeof name, properties->values[HEADER_BODY_ENCODING]) &&
+           span_is(span_of(name), "base64");
+}
+
+static bool has_route(struct scanned delivery_info)
+{
+    bool has_exchange = false;
+    bool has_key = false;
+    struct json_scan scan;
+    json_scan_start(&scan, delivery_info.text);
+    if (delivery_info.kind != SCAN_OBJECT || !json_scan_enter(&scan, SCAN_OBJECT))
+        return false;
+    for (struct span key; json_scan_member(&scan, &key); json_scan_value(&scan)) {
+        has_exchange |= span_is(key, "exchange");
+        has_key |= span_is(key, "routing_key");
+    }
+    return has_exchange && has_key;
+}
+
+/* What kombu's virtual.Message and redis.QoS.append take for granted. Returns NULL if all hold. */
+static const char *flaw_of(const struct envelope *envelope, const struct headers *properties)
+{
+    enum scan_kind tag = properties->values[HEADER_DELIVERY_TAG].kind;
+    if (envelope->properties.kind != SCAN_OBJECT)
+        return "it has no properties";
+    if (tag != SCAN_STRING && tag != SCAN_NUMBER)
+        return "it has no properties.delivery_tag";
+    if (!has_route(properties->values[HEADER_DELIVERY_INFO]))
+        return "it has no properties.delivery_info with an exchange and a routing_key";
+    if (envelope->body.kind != SCAN_STRING || envelope->body.text.len == 0)
+        return "it has no body";
+    if (!is_base64(properties) && scanned_is_truthy(properties->values[HEADER_BODY_ENCODING]))
+        return "its body_encoding is not base64";
+    if (envelope->headers.kind != SCAN_OBJECT && scanned_is_truthy(envelope->headers))
+        return "its headers are not a map";
+    return NULL;
+}
+
+enum task_verdict envelope_read_task(struct span message, struct task *task, size_t *headers_end,
+                                     struct error *err)
+{
+    struct envelope envelope;
+    struct headers headers = { 0 };
+    struct headers properties = { 0 };
+    bool is_json = scan_envelope(message, &envelope, &headers, &properties);
+    if (headers_end) {
+        struct span text = envelope.headers.text;
+        bool found = is_json && envelope.headers.kind == SCAN_OBJECT;
+        *headers_end = found ? (size_t)(text.data - message.data) + text.len - 1 : 0;
+    }
+
+    char content_type[LABEL_SIZE];
+    struct buf unescaped = { 0 };
+    value_copy(content_type, sizeof content_type, envelope.content_type);
+    struct task_parts parts = { .content_type = span_of(content_type),
+                                .body = scanned_text(envelope.body, &unescaped),
+                                .body_is_base64 = is_base64(&properties) };
+    enum task_verdict verdict = task_judge(&headers, &properties, &parts, task, err);
+    buf_free(&unescaped);
+
+    const char *flaw = is_json ? flaw_of(&envelope, &properties) : "it is not a JSON object";
+    if (!flaw)
+        return verdict;
+    error_set(err, "%s", flaw);
+    return task_malformed(err);
+}
+
+bool envelope_read_letter(struct span message, struct letter *letter, struct buf *scratch)
+{
+    struct envelope envelope;
+    struct headers properties = { 0 };
+    if (!scan_envelope(message, &envelope, NULL, &properties) || envelope.body.kind != SCAN_STRING)
+        return false;
+    value_copy(letter->content_type, sizeof letter->content_type, envelope.content_type);
+    value_copy(letter->ticket, sizeof letter->ticket, scanned_member(envelope.headers, "ticket"));
+
+    struct buf unescaped = { 0 };
+    struct span body = scanned_text(envelope.body, &unescaped);
+    bool good = true;
+    buf_truncate(scratch, 0);
+    if (is_base64(&properties))
+        good = base64_decode(body, scratch);
+    else
+        buf_add_span(scratch, body);
+    buf_free(&unescaped);
+    letter->body = buf_span(scratch);
+    return good;
+}
+
+void envelope_write_letter(const struct letter *letter, const char *exchange, struct buf *out)
+{
+    struct buf body = { 0 };
+    base64_encode(letter->body, &body);
+    bool is_text = span_is(span_of(letter->content_type), serializer_content_type(SERIALIZER_JSON));
+    json_t *envelope =
+        json_pack("{s:s, s:s, s:s, s:{s:i, s:i, s:s*}, s:{s:i, s:{s:s, s:s}, s:i, s:s, s:s}}", //
+                  "body", buf_text(&body),                                                     //
+                  "content-encoding", is_text ? "utf-8" : "binary",                            //
+                  "content-type", letter->content_type,                                        //
+                  "headers", "clock", 1, "expires", 0, "ticket",
+                  letter->ticket[0] ? letter->ticket : NULL, "properties", "delivery_mode", 1, //
+                  "delivery_info", "exchange", exchange, "routing_key", "",                    //
+                  "priority", 0, "body_encoding", "base64", "delivery_tag", "headroom");
+    payload_encode(SERIALIZER_JSON, envelope, out);
+    json_decref(envelope);
+    buf_free(&body);
+}

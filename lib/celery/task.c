@@ -1,0 +1,180 @@
+/* Follows Consumer.on_task_received and celery.worker.strategy. What raises there, other than a
+ * DecodeError or an InvalidTaskError, ends the worker, and is malformed here. */
+#include "lib/celery/task.h"
+
+#include "lib/base/text.h"
+#include "lib/celery/headers.h"
+#include "lib/celery/payload.h"
+#include "lib/wire/base64.h"
+
+enum {
+    /* A protocol 2 body says nothing that we need, so only a short one is worth checking. */
+    LONGEST_CHECKED_BODY = 512,
+    BODY_PARTS = 3, /* args, kwargs, embed */
+};
+
+struct body {
+    struct buf decoded;
+    struct buf translated;
+    struct scanned whole; /* absent if it is not read, or cannot be */
+    size_t items;         /* of an array */
+    struct headers members;
+};
+
+/* Returns how many items the next value has, or -1 and leaves it unread if it is no array. */
+static int count_items(struct json_scan *scan)
+{
+    int count = 0;
+    if (!json_scan_enter(scan, SCAN_ARRAY))
+        return -1;
+    for (; json_scan_item(scan); count++)
+        json_scan_value(scan);
+    return count;
+}
+
+static void scan_body(struct span json, struct body *body)
+{
+    struct json_scan scan;
+    json_scan_start(&scan, json);
+    int items = count_items(&scan);
+    if (items < 0) {
+        body->whole = headers_parse(json, &body->members);
+    } else if (json_scan_finish(&scan)) {
+        body->whole = (struct scanned){ SCAN_ARRAY, false, json };
+        body->items = (size_t)items;
+    }
+}
+
+static bool read_body(const struct headers *headers, const struct task_parts *parts,
+                      struct body *body, struct error *err)
+{
+    struct span bytes = parts->body;
+    bool needed = !headers->values[HEADER_TASK].kind || !headers->values[HEADER_ID].kind;
+    bool well_padded = !parts->body_is_base64 || bytes.len % 4 == 0;
+    if (!needed && bytes.len > LONGEST_CHECKED_BODY && well_padded)
+        return true;
+    if (parts->body_is_base64) {
+        if (!base64_decode(bytes, &body->decoded))
+            return fail(err, "its body is not valid base64");
+        bytes = buf_span(&body->decoded);
+    }
+    bool cheap = span_is(parts->content_type, serializer_content_type(SERIALIZER_JSON));
+    if ((needed || cheap) && !scanned_is_truthy(headers->values[HEADER_COMPRESSION]))
+        scan_body(payload_as_json(parts->content_type, bytes, &body->translated), body);
+    return true;
+}
+
+/* Headers outrank the body, as in hybrid_to_proto2(). */
+static struct scanned field_of(const struct headers *headers, const struct body *body,
+                               enum header header)
+{
+    return headers->values[header].kind ? headers->values[header] : body->members.values[header];
+}
+
+static bool check_shape(const struct headers *headers, const struct body *body, int protocol,
+                        struct error *err)
+{
+    bool as_expected = protocol == 1 ? body->members.values[HEADER_TASK].kind != SCAN_ABSENT
+                                     : body->items == BODY_PARTS ||
+                                           body->members.values[HEADER_ARGS].kind != SCAN_ABSENT;
+    if (body->whole.kind && !as_expected)
+        return fail(err, "%s",
+                    protocol == 1 ? "neither its headers nor its body name a task"
+                                  : "its body is not [args, kwargs, embed]");
+
+    struct scanned limits = field_of(headers, body, HEADER_TIMELIMIT);
+    struct json_scan scan;
+    json_scan_start(&scan, limits.text);
+    if (scanned_is_truthy(limits) && (limits.kind != SCAN_ARRAY || count_items(&scan) != 2))
+        return fail(err, "its timelimit is not [hard, soft]");
+    return true;
+}
+
+static bool read_identity(const struct headers *headers, const struct headers *properties,
+                          const struct body *body, struct task *task, struct error *err)
+{
+    bool opaque = task->protocol == 1 && !body->whole.kind;
+    struct scanned id = field_of(headers, body, HEADER_ID);
+    struct scanned name = field_of(headers, body, HEADER_TASK);
+    bool has_id = value_copy(task->id, sizeof task->id, id) && task->id[0];
+    if (!has_id) {
+        value_copy(task->id, sizeof task->id, properties->values[HEADER_CORRELATION_ID]);
+        has_id = opaque && task->id[0];
+    }
+    bool has_name = name.kind == SCAN_STRING && scanned_copy(task->name, sizeof task->name, name);
+    if (!has_name && !opaque)
+        return fail(err, "it has no task name, or one longer than %d bytes", NAME_SIZE - 1);
+    return has_id || fail(err, "it has no task id, or one longer than %d bytes", NAME_SIZE - 1);
+}
+
+static void read_history(const struct headers *headers, const struct body *body, struct task *task)
+{
+    task->retries = value_count(field_of(headers, body, HEADER_RETRIES));
+    task->eta_ms = value_time_ms(field_of(headers, body, HEADER_ETA));
+    task->expires_ms = value_time_ms(field_of(headers, body, HEADER_EXPIRES));
+    task->has_parent = scanned_is_truthy(field_of(headers, body, HEADER_PARENT_ID));
+    task->restored = scanned_is_truthy(headers->values[HEADER_REDELIVERED]);
+}
+
+/* Each field comes from the first of the message's three places that gives it. */
+static bool read_request(const struct headers *headers, const struct headers *properties,
+                         struct task *task, struct error *err)
+{
+    struct headers nested;
+    const struct headers *places[3] = { headers };
+    size_t count = 1;
+    if (headers->values[HEADER_NESTED].kind == SCAN_OBJECT) {
+        headers_parse(headers->values[HEADER_NESTED].text, &nested);
+        places[count++] = &nested;
+    }
+    places[count++] = properties;
+
+    for (size_t i = 0; i < count; i++) {
+        if (places[i]->near_miss[0])
+            text_copy(task->near_miss, sizeof task->near_miss, places[i]->near_miss);
+        for (enum request_field field = 0; field < REQUEST_FIELDS; field++) {
+            const struct scanned *value = &places[i]->values[HEADER_REQUEST + field];
+            if (value_is_given(*value) && !request_has(&task->request, field) &&
+                !headers_set_request(&task->request, field, *value, err))
+                return false;
+        }
+    }
+    return true;
+}
+
+enum task_verdict task_judge(const struct headers *headers, const struct headers *properties,
+                             const struct task_parts *parts, struct task *task, struct error *err)
+{
+    struct body body = { 0 };
+    *task = (struct task){ .protocol = headers->values[HEADER_TASK].kind ? 2 : 1 };
+    bool readable = read_body(headers, parts, &body, err);
+    bool is_task = read_identity(headers, properties, &body, task, err) && readable &&
+                   check_shape(headers, &body, task->protocol, err);
+    read_history(headers, &body, task);
+    buf_free(&body.decoded);
+    buf_free(&body.translated);
+    if (!is_task)
+        return task_malformed(err);
+    return read_request(headers, properties, task, err) ? TASK_GOOD : TASK_BAD_REQUEST;
+}
+
+enum task_verdict task_malformed(struct error *err)
+{
+    struct error flaw = *err;
+    error_set(err, "not a task that a worker can take: %s; mend the program that sent it",
+              flaw.text);
+    return TASK_MALFORMED;
+}
+
+enum task_verdict task_read(const struct task_parts *parts, struct task *task, struct error *err)
+{
+    struct headers headers;
+    struct headers properties;
+    bool valid = headers_parse(parts->headers_json, &headers).kind || !parts->headers_json.len;
+    valid &= headers_parse(parts->properties_json, &properties).kind || !parts->properties_json.len;
+    enum task_verdict verdict = task_judge(&headers, &properties, parts, task, err);
+    if (valid)
+        return verdict;
+    error_set(err, "its headers are not UTF-8, or are nested more than %d deep", MAX_NESTING);
+    return task_malformed(err);
+}
