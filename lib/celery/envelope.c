@@ -1,5 +1,6 @@
 #include "lib/celery/envelope.h"
 
+#include "lib/base/text.h"
 #include "lib/celery/headers.h"
 #include "lib/celery/payload.h"
 #include "lib/wire/base64.h"
@@ -127,21 +128,32 @@ bool envelope_read_letter(struct span message, struct letter *letter, struct buf
     return good;
 }
 
+/* `body` is handed over. `ticket` and `body_encoding` are left out if NULL. */
+static void write_envelope(json_t *body, const char *body_encoding, const char *content_type,
+                           const char *ticket, const char *exchange, struct buf *out)
+{
+    bool is_text = text_equals(content_type, serializer_content_type(SERIALIZER_JSON));
+    json_t *headers = json_pack("{s:i, s:i, s:s*}", "clock", 1, "expires", 0, "ticket", ticket);
+    json_t *route = json_pack("{s:s, s:s}", "exchange", exchange, "routing_key", "");
+    json_t *properties = json_pack("{s:o, s:s, s:s*}", "delivery_info", route, "delivery_tag",
+                                   "headroom", "body_encoding", body_encoding);
+    json_t *envelope = json_pack("{s:o, s:s, s:s, s:o, s:o}", "body", body, "content-type",
+                                 content_type, "content-encoding", is_text ? "utf-8" : "binary",
+                                 "headers", headers, "properties", properties);
+    payload_encode(SERIALIZER_JSON, envelope, out);
+    json_decref(envelope);
+}
+
 void envelope_write_letter(const struct letter *letter, const char *exchange, struct buf *out)
 {
     struct buf body = { 0 };
     base64_encode(letter->body, &body);
-    bool is_text = span_is(span_of(letter->content_type), serializer_content_type(SERIALIZER_JSON));
-    json_t *envelope =
-        json_pack("{s:s, s:s, s:s, s:{s:i, s:i, s:s*}, s:{s:i, s:{s:s, s:s}, s:i, s:s, s:s}}", //
-                  "body", buf_text(&body),                                                     //
-                  "content-encoding", is_text ? "utf-8" : "binary",                            //
-                  "content-type", letter->content_type,                                        //
-                  "headers", "clock", 1, "expires", 0, "ticket",
-                  letter->ticket[0] ? letter->ticket : NULL, "properties", "delivery_mode", 1, //
-                  "delivery_info", "exchange", exchange, "routing_key", "",                    //
-                  "priority", 0, "body_encoding", "base64", "delivery_tag", "headroom");
-    payload_encode(SERIALIZER_JSON, envelope, out);
-    json_decref(envelope);
+    write_envelope(json_string(buf_text(&body)), "base64", letter->content_type,
+                   letter->ticket[0] ? letter->ticket : NULL, exchange, out);
     buf_free(&body);
+}
+
+void envelope_write_data(const json_t *request, const char *exchange, struct buf *out)
+{
+    write_envelope(json_deep_copy(request), NULL, "application/data", NULL, exchange, out);
 }

@@ -1,6 +1,8 @@
 /* The JSON that kombu wraps around every message on Redis (kombu.transport.virtual). */
 #pragma once
 
+#include <jansson.h>
+
 #include "lib/celery/task.h"
 
 /* Read a task. `headers_end`, unless NULL, gets the offset of the brace that closes the headers,
@@ -20,3 +22,7 @@ bool envelope_read_letter(struct span message, struct letter *letter, struct buf
 
 /* Wrap a control request, with every property whose absence would end a worker. */
 void envelope_write_letter(const struct letter *letter, const char *exchange, struct buf *out);
+
+/* Wrap a control request in no serializer: as part of the envelope, typed application/data, which
+ * kombu hands over as it is. Every worker reads that, whatever its accept_content. */
+void envelope_write_data(const json_t *request, const char *exchange, struct buf *out);

@@ -15,6 +15,7 @@ enum field {
     FIELD_REQUEUE,
     FIELD_TERMINATED,
     FIELD_EXCEPTION,
+    FIELD_TRACEBACK,
     FIELDS,
 };
 
@@ -30,6 +31,7 @@ static const char *const field_names[FIELDS] = {
     [FIELD_REQUEUE] = "requeue",
     [FIELD_TERMINATED] = "terminated",
     [FIELD_EXCEPTION] = "exception",
+    [FIELD_TRACEBACK] = "traceback",
 };
 
 static const char *const kind_names[] = {
@@ -51,12 +53,19 @@ static inline size_t index_of(const char *const *names, size_t count, struct spa
     return count;
 }
 
-/* `exception` is Python's repr() of it. */
-static void read_failure(struct span exception, struct celery_event *event)
+static bool holds(struct span text, const char *part)
 {
-    static const char by_sigkill[] = "signal 9 (SIGKILL)";
-    if (span_skip(&exception, span_of("WorkerLostError(")))
-        event->killed = memmem(exception.data, exception.len, by_sigkill, strlen(by_sigkill));
+    return text.len > 0 && memmem(text.data, text.len, part, strlen(part));
+}
+
+/* `exception` is Python's repr() of it. Where billiard wraps it, only the traceback tells. */
+static void read_failure(struct span exception, struct span traceback, struct celery_event *event)
+{
+    static const char by_sigkill[] = "Worker exited prematurely: signal 9";
+    if (span_skip(&exception, span_of("ExceptionWithTraceback(")))
+        event->killed = holds(traceback, by_sigkill) || holds(traceback, "\\nMemoryError");
+    else if (span_skip(&exception, span_of("WorkerLostError(")))
+        event->killed = holds(exception, by_sigkill);
     else if (span_skip(&exception, span_of("NotRegistered(")))
         event->unregistered = true;
     else
@@ -87,7 +96,7 @@ static bool make_event(const struct scanned *fields, struct celery_event *event)
         .terminated = scanned_is_truthy(fields[FIELD_TERMINATED]),
     };
     if (kind == EVENT_TASK_FAILED)
-        read_failure(fields[FIELD_EXCEPTION].text, event);
+        read_failure(fields[FIELD_EXCEPTION].text, fields[FIELD_TRACEBACK].text, event);
     value_copy(event->name, sizeof event->name, fields[FIELD_NAME]);
     value_copy(event->worker, sizeof event->worker, fields[FIELD_HOSTNAME]);
     value_copy(event->id, sizeof event->id, fields[FIELD_UUID]);
