@@ -87,8 +87,9 @@ struct config {
     struct address http; /* port 0: none */
     char *tls_cert;
     char *tls_key;
-    struct strings queues;
+    struct strings queues; /* names and globs, with those of the [queue] rules */
     char *hosts_dir;
+    bool hosts_dir_is_default; /* so it need not exist */
     int64_t claim_after_ms;
     int64_t lost_after_ms; /* may be DURATION_NEVER */
     int64_t warn_after_ms;
@@ -100,10 +101,9 @@ struct config {
     char *key_prefix;
     char *state_prefix; /* before "headroom:", for deployments that share one ledger database */
     char *priority_separator;
-    char *control_exchange; /* "celery" */
-    char *event_exchange;   /* "celeryev" */
-    char *unacked_key;      /* "unacked" */
-    int priority_steps[MAX_PRIORITY_STEPS];
+    char *control_exchange;                 /* "celery" */
+    char *event_exchange;                   /* "celeryev" */
+    int priority_steps[MAX_PRIORITY_STEPS]; /* rising from 0 */
     size_t priority_step_count;
     enum serializer control_serializer; /* SERIALIZERS: find out */
 
@@ -117,13 +117,14 @@ struct config {
     size_t segment_count;
     struct host_template *templates;
     size_t template_count;
-    struct host_file *hosts;
+    struct host_file *hosts; /* sorted by name, ignoring case */
     size_t host_count;
     struct autoscale autoscale;
 
     struct strings warnings; /* legal but doubtful, each with file:line */
 };
 
+/* NULL is allowed. */
 void config_free(struct config *config);
 
 static inline bool config_is_amqp(const struct config *config)
@@ -135,7 +136,8 @@ static inline bool config_is_amqp(const struct config *config)
  * event, reply, broadcast and delayed-delivery queues. */
 bool config_manages(const struct config *config, const char *queue);
 
-/* Redis: split a key into a managed queue and its priority step. False for any other key. */
+/* Redis: split a key into a managed queue and its priority step. False for any other key.
+ * `key` is as on the wire, with key_prefix. */
 bool config_split_key(const struct config *config, struct span key, char queue[NAME_SIZE],
                       int *priority);
 
@@ -145,7 +147,8 @@ void config_add_priority_suffix(const struct config *config, int priority, struc
 const struct role *config_role(const struct config *config, const char *name);
 
 /* Put the name of the host that a Celery worker runs on into `host`, and return its capacity
- * file. With no file, return NULL; the host is then the part after "@", up to the first dot. */
+ * file. With no file, return NULL; the host is then the part after "@", up to the first dot unless
+ * it is an IP address. */
 const struct host_file *config_host_of(const struct config *config, const char *worker,
                                        char host[NAME_SIZE]);
 
@@ -157,6 +160,9 @@ const struct host_file *config_host_file(const struct config *config, const char
  * learned. False for an unknown role or a segment with no size. */
 bool config_resolve(const struct config *config, const char *task_name, const char *queue,
                     struct request *request, bool *memory_auto, struct error *err);
+
+/* The last step of config_resolve(): check the role, and size the segments. */
+bool config_resolve_names(const struct config *config, struct request *request, struct error *err);
 
 /* Whether any request could resolve differently under `b` than under `a`. */
 bool config_rules_differ(const struct config *a, const struct config *b);

@@ -1,9 +1,7 @@
 /* Broker and ledger URLs, spelt as for Celery. */
 #pragma once
 
-#include "lib/base/buf.h"
-#include "lib/base/error.h"
-#include "lib/base/limits.h"
+#include "lib/config/address.h"
 
 enum {
     MAX_ALTERNATIVES = 16
@@ -13,11 +11,6 @@ enum url_kind {
     URL_REDIS,
     URL_SENTINEL, /* the addresses are sentinels' */
     URL_AMQP,
-};
-
-struct address {
-    char host[NAME_SIZE]; /* an IPv6 address has no brackets */
-    int port;
 };
 
 /* Strings are owned, and NULL if absent. */
@@ -48,9 +41,9 @@ struct url {
 bool url_parse(const char *text, struct url *url, struct error *err);
 void url_free(struct url *url);
 
+/* `to` is overwritten, and owns its own strings. */
+void url_copy(struct url *to, const struct url *from);
+bool url_equals(const struct url *a, const struct url *b);
+
 /* Append the URL with no password, for logs and messages. */
 void url_describe(const struct url *url, struct buf *out);
-
-/* "127.0.0.1:6380", "[::1]:6380", or ":6380" for every interface. */
-bool address_parse(struct span text, struct address *address, struct error *err);
-void address_describe(const struct address *address, struct buf *out);

@@ -1,0 +1,70 @@
+/* The end of a config's life: being replaced, and being freed. */
+#include "lib/config/config.h"
+
+#include <stdlib.h>
+
+#include "lib/config/value.h"
+
+/* An entry of `a`'s queues that `b` does not manage, or NULL. */
+static const char *queue_only_in(const struct config *a, const struct config *b)
+{
+    for (size_t i = 0; i < a->queues.count; i++)
+        if (!config_manages(b, a->queues.items[i]))
+            return a->queues.items[i];
+    return NULL;
+}
+
+bool config_may_reload(const struct config *current, const struct config *next, struct error *err)
+{
+    /* A new [queue] rule is welcome for a queue that a glob already covers. */
+    const char *added = queue_only_in(next, current);
+    const char *removed = queue_only_in(current, next);
+    if (added || removed)
+        return fail(err,
+                    "queues would %s \"%s\", which needs a restart; restart headroom, or undo "
+                    "that change",
+                    added ? "gain" : "lose", added ? added : removed);
+    for (const struct setting *setting = proxy_settings; setting->name; setting++)
+        if (setting->needs_restart && !value_equals(setting, current, next))
+            return fail(err,
+                        "%s has changed, which needs a restart; restart headroom, or undo "
+                        "that change",
+                        setting->name);
+    return true;
+}
+
+static void free_rules(struct rule *rules, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        free(rules[i].pattern);
+    free(rules);
+}
+
+void config_free(struct config *config)
+{
+    if (!config)
+        return;
+    free_rules(config->task_rules, config->task_rule_count);
+    free_rules(config->queue_rules, config->queue_rule_count);
+    for (size_t i = 0; i < config->role_count; i++)
+        free(config->roles[i].name);
+    free(config->roles);
+    for (size_t i = 0; i < config->segment_count; i++)
+        free(config->segments[i].name);
+    free(config->segments);
+    for (size_t i = 0; i < config->template_count; i++) {
+        free(config->templates[i].name);
+        settings_free(template_settings, &config->templates[i]);
+    }
+    free(config->templates);
+    for (size_t i = 0; i < config->host_count; i++) {
+        free(config->hosts[i].name);
+        settings_free(host_settings, &config->hosts[i]);
+    }
+    free(config->hosts);
+    settings_free(autoscale_settings, &config->autoscale);
+    settings_free(proxy_settings, config);
+    strings_free(&config->warnings);
+    free(config->path);
+    free(config);
+}

@@ -1,0 +1,109 @@
+/* What a task is charged: its headers, then [task] rules, then [queue] rules. */
+#include "lib/base/words.h"
+#include "lib/config/config.h"
+#include "lib/config/glob.h"
+
+const struct role *config_role(const struct config *config, const char *name)
+{
+    for (size_t i = 0; i < config->role_count; i++)
+        if (text_equals(config->roles[i].name, name))
+            return &config->roles[i];
+    return NULL;
+}
+
+static const struct shared_segment *find_segment(const struct config *config, const char *name)
+{
+    for (size_t i = 0; i < config->segment_count; i++)
+        if (text_equals(config->segments[i].name, name))
+            return &config->segments[i];
+    return NULL;
+}
+
+static bool fail_role(const struct config *config, const char *name, struct error *err)
+{
+    struct guess guess = { .typed = span_of(name) };
+    for (size_t i = 0; i < config->role_count; i++)
+        guess_consider(&guess, config->roles[i].name);
+    if (guess.best)
+        return fail(err, "request_role \"%s\" is not a role; did you mean %s?", name, guess.best);
+    return fail(err, "request_role \"%s\" is not a role; add [role %s] to headroom.conf", name,
+                name);
+}
+
+bool config_resolve_names(const struct config *config, struct request *request, struct error *err)
+{
+    if (request->role[0] && !config_role(config, request->role))
+        return fail_role(config, request->role, err);
+    for (size_t i = 0; i < request->shared.count; i++) {
+        struct amount *wanted = &request->shared.items[i];
+        if (wanted->value != AMOUNT_UNSIZED)
+            continue;
+        const struct shared_segment *segment = find_segment(config, wanted->name);
+        if (!segment)
+            return fail(err,
+                        "request_shared \"%s\" has no size; write it like %s:8G, or add "
+                        "[shared %s] to headroom.conf",
+                        wanted->name, wanted->name, wanted->name);
+        wanted->value = segment->size_bytes;
+    }
+    return true;
+}
+
+static void apply_rules(const struct rule *rules, size_t count, const char *name,
+                        struct request *request, bool *memory_auto)
+{
+    for (size_t i = 0; i < count; i++) {
+        const struct rule *rule = &rules[i];
+        if (!(rule->request.given & ~request->given) || !glob_matches(rule->pattern, name))
+            continue;
+        if (!request_has(request, REQUEST_MEMORY))
+            *memory_auto = rule->memory_auto;
+        request_fill(request, &rule->request);
+    }
+}
+
+bool config_resolve(const struct config *config, const char *task_name, const char *queue,
+                    struct request *request, bool *memory_auto, struct error *err)
+{
+    *memory_auto = false;
+    apply_rules(config->task_rules, config->task_rule_count, task_name, request, memory_auto);
+    if (queue)
+        apply_rules(config->queue_rules, config->queue_rule_count, queue, request, memory_auto);
+    return config_resolve_names(config, request, err);
+}
+
+static void encode_rules(const struct rule *rules, size_t count, struct buf *out)
+{
+    for (size_t i = 0; i < count; i++) {
+        buf_printf(out, "%s\t%d\t", rules[i].pattern, rules[i].memory_auto);
+        request_encode(&rules[i].request, out);
+        buf_add_char(out, '\n');
+    }
+    buf_add_char(out, '\n');
+}
+
+/* All that config_resolve() reads. */
+static void encode_all(const struct config *config, struct buf *out)
+{
+    encode_rules(config->task_rules, config->task_rule_count, out);
+    encode_rules(config->queue_rules, config->queue_rule_count, out);
+    for (size_t i = 0; i < config->role_count; i++)
+        buf_printf(out, "%s\n", config->roles[i].name);
+    for (size_t i = 0; i < config->segment_count; i++) {
+        buf_printf(out, "%s:", config->segments[i].name);
+        buf_add_int(out, config->segments[i].size_bytes);
+        buf_add_char(out, '\n');
+    }
+}
+
+bool config_rules_differ(const struct config *a, const struct config *b)
+{
+    struct buf first = { 0 };
+    struct buf second = { 0 };
+    encode_all(a, &first);
+    encode_all(b, &second);
+    bool differ = !span_equals(buf_span(&first), buf_span(&second));
+    buf_free(&first);
+    buf_free(&second);
+    return differ;
+}

@@ -1,0 +1,115 @@
+#include "proxy/daemon/config_files.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "lib/config/capacity_file.h"
+#include "lib/config/glob.h"
+
+#define HOST_SUFFIX ".conf"
+
+static const char *environment(const char *name)
+{
+    return getenv(name);
+}
+
+/* Stops a little past MAX_FILE_BYTES, which the parser then refuses. */
+static bool read_file(const char *path, struct buf *text, struct error *err)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t got = fd;
+    char block[8192];
+    while (fd >= 0 && text->len <= MAX_FILE_BYTES && (got = read(fd, block, sizeof block)) > 0)
+        buf_add(text, block, (size_t)got);
+    int cause = errno;
+    if (fd >= 0)
+        close(fd);
+    return got >= 0 || fail(err, "%s: %s; %s", path, strerror(cause),
+                            cause == EACCES ? "run as a user who may read it" : "check the path");
+}
+
+static const char *find_file(const struct config_source *source)
+{
+    static const char *const usual[] = { "headroom.conf", "/etc/headroom/headroom.conf" };
+    const char *named = source->path ? source->path : getenv("HEADROOM_CONFIG");
+    if (named && (*named || source->path))
+        return named;
+
+    /* A file that may be there but cannot be reached is an error, not a reason to use defaults. */
+    for (size_t i = 0; i < COUNT_OF(usual); i++)
+        if (access(usual[i], F_OK) == 0 || (errno == EACCES && usual[i][0] == '/'))
+            return usual[i];
+    return NULL;
+}
+
+/* What editors, package managers and Kubernetes volumes leave beside the real files. */
+static bool is_litter(const char *name)
+{
+    static const char *const globs[] = { ".*",        "#*#",        "*~",     "*.bak",
+                                         "*.old",     "*.orig",     "*.swp",  "*.dpkg-*",
+                                         "*.example", "*.disabled", "README*" };
+    for (size_t i = 0; i < COUNT_OF(globs); i++)
+        if (glob_matches(globs[i], name))
+            return true;
+    return false;
+}
+
+static bool load_host(struct config *config, const char *file_name, struct error *err)
+{
+    char *path = xasprintf("%s/%s", config->hosts_dir, file_name);
+    const char *suffix = strrchr(file_name, '.');
+    bool good = true;
+    if (suffix && strcasecmp(suffix, HOST_SUFFIX) == 0) {
+        char *name = xmemdup(file_name, (size_t)(suffix - file_name));
+        struct buf text = { 0 };
+        good = read_file(path, &text, err) &&
+               config_add_host(config, name,
+                               &(struct config_text){ path, buf_span(&text), environment }, err);
+        buf_free(&text);
+        free(name);
+    } else {
+        *ARRAY_PUSH(config->warnings.items, config->warnings.count) =
+            xasprintf("%s: not read; a capacity file is named HOST" HOST_SUFFIX, path);
+    }
+    free(path);
+    return good;
+}
+
+static bool load_hosts(struct config *config, struct error *err)
+{
+    struct dirent **entries;
+    int count = scandir(config->hosts_dir, &entries, NULL, alphasort);
+    if (count < 0)
+        return (errno == ENOENT && config->hosts_dir_is_default) ||
+               fail(err, "%s: %s; hosts must name a folder of capacity files that can be read",
+                    config->hosts_dir, strerror(errno));
+    bool good = true;
+    for (int i = 0; i < count; i++) {
+        good =
+            good && (is_litter(entries[i]->d_name) || load_host(config, entries[i]->d_name, err));
+        free(entries[i]);
+    }
+    free(entries);
+    return good;
+}
+
+struct config *config_files_load(const struct config_source *source, struct error *err)
+{
+    const char *path = find_file(source);
+    struct config_overrides overrides = { source->broker, source->listen, source->state };
+    struct buf text = { 0 };
+    struct config *config = NULL;
+    if (!path || read_file(path, &text, err))
+        config = config_parse(&(struct config_text){ path, buf_span(&text), environment },
+                              &overrides, err);
+    buf_free(&text);
+    if (config && !load_hosts(config, err)) {
+        config_free(config);
+        return NULL;
+    }
+    return config;
+}
