@@ -78,6 +78,12 @@ struct autoscale {
     bool dry_run;
 };
 
+enum queue_type {
+    QUEUE_TYPE_AUTO,
+    QUEUE_TYPE_CLASSIC,
+    QUEUE_TYPE_QUORUM,
+};
+
 struct config {
     char *path; /* NULL when running with no file */
 
@@ -96,6 +102,8 @@ struct config {
     int64_t drain_timeout_ms; /* how long a door keeps its connections after SIGTERM */
     int64_t max_connections;
     int64_t max_message_bytes;
+    enum queue_type queue_type;
+    bool quorum_queues; /* what queue_type comes to, for headroom's own queues on RabbitMQ */
 
     /* Never NULL. */
     char *key_prefix;

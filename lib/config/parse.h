@@ -13,7 +13,7 @@ struct config_text {
 struct config_overrides {
     const char *broker;
     const char *listen;
-    const char *state; /* alone, it also stands for a broker that is Redis: they are one server */
+    const char *state; /* where no broker is named, it is the broker too */
 };
 
 /* `overrides` may be NULL. Returns NULL on an error. */

@@ -38,8 +38,7 @@ static bool share_database(const struct ini_section *section, struct config *con
 {
     struct url *broker = &config->broker;
     struct url *state = &config->state;
-    if (is_overridden(section, "state") && !is_overridden(section, "broker") &&
-        state->address_count) {
+    if (is_overridden(section, "state") && !ini_find(section, "broker") && state->address_count) {
         url_free(broker);
         url_copy(broker, state);
     }
@@ -139,6 +138,9 @@ bool proxy_section_read(struct ini_section *section, const struct config_overrid
         return false;
     const struct ini_entry *hosts = ini_find(section, "hosts");
     config->hosts_dir_is_default = !hosts || text_equals(hosts->value, "hosts.d");
+    config->quorum_queues = config->queue_type == QUEUE_TYPE_AUTO
+                                ? config_is_amqp(config) && config->broker.address_count > 1
+                                : config->queue_type == QUEUE_TYPE_QUORUM;
     warn_of_doubts(section, config);
     return true;
 }

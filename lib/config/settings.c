@@ -46,7 +46,10 @@ const struct setting proxy_settings[] = {
       .least = 1, .most = MAX_PREFIX_BYTES },
     { "event_exchange", SETTING_TEXT, AT_START(event_exchange), .fallback = "celeryev",
       .least = 1, .most = MAX_PREFIX_BYTES },
-    { "control_serializer", SETTING_SERIALIZER, AT_START(control_serializer), .fallback = "auto" },
+    { "control_serializer", SETTING_CHOICE, AT_START(control_serializer), .fallback = "auto",
+      .choices = "json, pickle, msgpack, auto" },
+    { "queue_type", SETTING_CHOICE, AT_START(queue_type), .fallback = "auto",
+      .choices = "auto, classic, quorum" },
     { 0 },
 };
 

@@ -23,7 +23,7 @@ enum setting_type {
     SETTING_RESOURCES,
     SETTING_ADDRESS,
     SETTING_URL,
-    SETTING_SERIALIZER,
+    SETTING_CHOICE,  /* an enum: the index of one of the words in `choices` */
     SETTING_STEPS,   /* the priority steps of a struct config */
     SETTING_REQUEST, /* the field of that name, in a struct rule */
 };
@@ -35,6 +35,7 @@ struct setting {
     const char *fallback; /* NULL: zero, or no value */
     int64_t least;        /* of a number, or of a text's length */
     int64_t most;         /* 0: whatever the type allows, short of "never" */
+    const char *choices;  /* "one, two, three" */
     bool required;
     bool needs_restart;
     bool secret;

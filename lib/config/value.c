@@ -7,13 +7,6 @@
 
 #define DEFAULT_MEMORY_START "1G"
 
-static const char *const serializer_names[] = {
-    [SERIALIZER_JSON] = "json",
-    [SERIALIZER_PICKLE] = "pickle",
-    [SERIALIZER_MSGPACK] = "msgpack",
-    [SERIALIZERS] = "auto",
-};
-
 static void *field_of(const struct setting *setting, const void *object)
 {
     return (char *)object + setting->at;
@@ -156,13 +149,24 @@ static bool parse_steps(const char *text, struct config *config, struct error *e
                 MAX_PRIORITY_STEPS);
 }
 
-static bool parse_serializer(struct span text, enum serializer *serializer, struct error *err)
+/* The word at `index` of the setting's choices; empty past the last. */
+static struct span choice_at(const struct setting *setting, unsigned index)
 {
-    for (*serializer = 0; *serializer <= SERIALIZERS; ++*serializer)
-        if (span_is_nocase(text, serializer_names[*serializer]))
+    const char *rest = setting->choices;
+    struct span word = take_item(&rest, ", ");
+    while (index--)
+        word = take_item(&rest, ", ");
+    return word;
+}
+
+static bool parse_choice(const struct setting *setting, const char *text, unsigned *index,
+                         struct error *err)
+{
+    for (*index = 0; choice_at(setting, *index).len; ++*index)
+        if (span_is_nocase(choice_at(setting, *index), text))
             return true;
-    return fail(err, "%s is not supported; write auto, json, pickle or msgpack",
-                word_quote(text).text);
+    return fail(err, "%s is not supported; write one of %s", word_quote(span_of(text)).text,
+                setting->choices);
 }
 
 static bool parse_request(const char *key, struct span text, struct rule *rule, struct error *err)
@@ -203,8 +207,8 @@ bool value_parse(const struct setting *setting, const char *text, const char *fi
         return !*text || address_parse(span, field, err);
     case SETTING_URL:
         return !*text || parse_url(text, file, field, err);
-    case SETTING_SERIALIZER:
-        return parse_serializer(span, field, err);
+    case SETTING_CHOICE:
+        return parse_choice(setting, text, field, err);
     case SETTING_STEPS:
         return parse_steps(text, object, err);
     case SETTING_REQUEST:
@@ -263,8 +267,8 @@ void value_describe(const struct setting *setting, const void *object, struct bu
         address_describe(field, out);
     else if (type == SETTING_URL)
         url_describe(field, out);
-    else if (type == SETTING_SERIALIZER)
-        buf_add_text(out, serializer_names[*(const enum serializer *)field]);
+    else if (type == SETTING_CHOICE)
+        buf_add_span(out, choice_at(setting, *(const unsigned *)field));
     else if (type == SETTING_STEPS)
         describe_steps(object, out);
 }
