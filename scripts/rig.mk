@@ -14,3 +14,11 @@ libraries:
 	@$(PKG_CONFIG) --exists $(PACKAGES) 2>/dev/null || { \
 		echo "Building needs pkg-config and the development files of: $(PACKAGES)"; \
 		echo "On Debian or Ubuntu, run: scripts/setup build"; exit 1; } >&2
+
+BROKER ?= redis
+
+.PHONY: demo
+demo: ## run one workload without headroom and through it; BROKER=rabbitmq for RabbitMQ
+	@scripts/setup demo $(filter rabbitmq,$(BROKER))
+	@$(SUBMAKE) -s all
+	@$(RIG) scripts/demo.py $(BROKER)

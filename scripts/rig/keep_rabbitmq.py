@@ -2,13 +2,11 @@
 import contextlib
 import time
 
-from .rabbitmq import RabbitMQ
-from .site import Site
+from .rabbitmq import private_node
 
 
 def main() -> None:
-    with contextlib.suppress(KeyboardInterrupt), Site.private("redis") as site:
-        node = site.start(RabbitMQ(site.directory)).node
+    with contextlib.suppress(KeyboardInterrupt), private_node() as node:
         print(f"export RIG_RABBITMQ={node.port},{node.http_port}", flush=True)
         time.sleep(3600)
 

@@ -1,13 +1,15 @@
 """A private RabbitMQ. It takes seconds to start, so its users share it and take a vhost each."""
 import base64
+import contextlib
 import http.client
 import json
 import os
 import subprocess
+import tempfile
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 from . import programs
 from .ports import free_port, is_listening
@@ -135,3 +137,12 @@ class RabbitMQ(Process):
         super().close()
         if self._owns_epmd:
             self.epmd.close()
+
+
+@contextlib.contextmanager
+def private_node() -> Iterator[Node]:
+    """Run a RabbitMQ in a temporary directory."""
+    with tempfile.TemporaryDirectory(prefix="headroom-") as directory:
+        with contextlib.closing(RabbitMQ(Path(directory))) as server:
+            server.start()
+            yield server.node

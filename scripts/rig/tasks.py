@@ -1,11 +1,12 @@
 """The Celery app. It knows nothing of headroom: its tasks only record what happens to them."""
 import contextlib
+import mmap
 import os
 import signal
 import time
 import uuid
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, ContextManager, Iterator, Mapping
 
 from celery import Celery, exceptions
 from kombu import Exchange, Queue
@@ -40,6 +41,13 @@ def recorded(task: Any, label: str, memory: int = 0, cpus: float = 0) -> Iterato
         journal.write("end", key=key)
 
 
+def _resident(size: int) -> ContextManager[object]:
+    """Private memory, all touched. Unlike malloc's, it goes back to the system at the end."""
+    if not size:
+        return contextlib.nullcontext()
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+
 def work(task: Any, label: str, memory: int = 0, cpus: float = 0, seconds: float = 0,
          hold: bool = False, allocate: int = 0, ending: str = "", times: int = 1,
          payload: object = None) -> str:
@@ -47,12 +55,10 @@ def work(task: Any, label: str, memory: int = 0, cpus: float = 0, seconds: float
 
     The first `times` runs of this label end as `ending` says. `payload` only travels.
     """
-    with recorded(task, label, memory, cpus) as journal:
-        ballast = b"\1" * allocate
+    with recorded(task, label, memory, cpus) as journal, _resident(allocate):
         time.sleep(seconds)
         while hold and not journal.is_released(label):
             time.sleep(0.02)
-        del ballast
     if ending and len(journal.runs(label)) <= times:
         _end(task, ending)
     return label

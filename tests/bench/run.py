@@ -12,8 +12,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from rig import RabbitMQ, Site, programs
-from rig.rabbitmq import Node
+from rig import Site, programs
+from rig.rabbitmq import Node, private_node
 
 
 def figure(value):
@@ -36,8 +36,7 @@ class Bench:
     def site(self, kind="redis"):
         """`with bench.site(kind) as site`. One RabbitMQ serves a whole module."""
         if kind == "rabbitmq" and not self._node:
-            home = self._stack.enter_context(Site.private("redis"))
-            self._node = home.start(RabbitMQ(home.directory)).node
+            self._node = self._stack.enter_context(private_node())
         return Site.private(kind, self._node)
 
     def compare(self, title, peers, unit=""):

@@ -1,15 +1,13 @@
 """Fixtures. A test that takes `site` or `broker` runs once on each broker, unless marked `only`."""
 import contextlib
 import os
-import tempfile
 import threading
 from multiprocessing.connection import Client, Listener
-from pathlib import Path
 
 import pytest
 
-from rig import RabbitMQ, Site
-from rig.rabbitmq import Node
+from rig import Site
+from rig.rabbitmq import Node, private_node
 
 KINDS = ["redis", "rabbitmq"]
 LOG_LINES = 60
@@ -20,16 +18,12 @@ class SharedRabbitMQ:
 
     def __init__(self):
         self.stack = contextlib.ExitStack()
-        self.directory = Path(self.stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="headroom-")))
-        self.listener = self.stack.enter_context(Listener(str(self.directory / "socket")))
+        self.listener = self.stack.enter_context(Listener())
         threading.Thread(target=self.serve, daemon=True).start()
 
     def start(self):
         try:
-            server = self.stack.enter_context(contextlib.closing(RabbitMQ(self.directory)))
-            server.start()
-            return server.node
+            return self.stack.enter_context(private_node())
         except (OSError, RuntimeError) as error:
             return error
 
