@@ -176,8 +176,11 @@ static void flush(evutil_socket_t fd, short what, void *context)
 
 static void on_auth(void *context, const struct reply *reply)
 {
-    if (reply_error(reply))
-        lose(context, "refuses the login; check the URL's user and password", reply_error(reply));
+    const char *error = reply_error(reply);
+    /* The error for an unknown command repeats its arguments. */
+    if (error)
+        lose(context, "refuses the login; check the URL's user and password",
+             text_starts(error, "ERR unknown") ? NULL : error);
 }
 
 static void on_login_step(void *context, const struct reply *reply)

@@ -121,11 +121,11 @@ static ssize_t write_tls(SSL *tls, struct span bytes)
 /* Returns how many of the bytes need not be kept. */
 static size_t write_some(struct stream *stream, struct span bytes)
 {
-    if (stream->write_failed || bytes.len == 0)
+    if (stream->writes_ended || bytes.len == 0)
         return bytes.len;
     SSL *tls = stream->socket.tls;
     ssize_t sent = tls ? write_tls(tls, bytes) : write_plain(stream->socket.fd, bytes);
-    stream->write_failed = sent < 0;
+    stream->writes_ended = sent < 0;
     return sent < 0 ? bytes.len : (size_t)sent;
 }
 
@@ -189,12 +189,14 @@ void stream_write(struct stream *stream, struct span bytes)
 
 void stream_end_writing(struct stream *stream)
 {
-    if (stream->socket.tls && !stream->write_failed) {
+    if (stream->writes_ended || !stream_is_open(stream))
+        return;
+    if (stream->socket.tls) {
         (void)SSL_shutdown(stream->socket.tls);
         ERR_clear_error();
     }
     (void)shutdown(stream->socket.fd, SHUT_WR);
-    stream->write_failed = true;
+    stream->writes_ended = true;
 }
 
 void stream_pause(struct stream *stream, bool paused)

@@ -27,7 +27,7 @@ struct stream {
     size_t backlog_sent;
     bool paused;
     bool ended;
-    bool write_failed;
+    bool writes_ended;
 };
 
 /* Take over `socket` and start reading. `handlers` is borrowed. */
@@ -42,6 +42,11 @@ static inline bool stream_is_open(const struct stream *stream)
     return stream->handlers != NULL;
 }
 
+static inline bool stream_has_ended(const struct stream *stream)
+{
+    return stream->ended;
+}
+
 /* Write now, and keep what the socket does not take as a backlog. Bytes for a peer that has gone
  * are dropped: `ended` tells of that, after whatever the peer had still sent. */
 void stream_write(struct stream *stream, struct span bytes);
@@ -51,7 +56,8 @@ static inline size_t stream_backlog(const struct stream *stream)
     return stream->backlog.len - stream->backlog_sent;
 }
 
-/* Tell the peer that nothing more will be written. Only with no backlog. */
+/* Tell the peer that nothing more will be written. Only with no backlog. Once is enough, and a
+ * closed stream is allowed. */
 void stream_end_writing(struct stream *stream);
 
 /* Stop reading, or go on. */

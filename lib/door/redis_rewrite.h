@@ -1,0 +1,56 @@
+/* The commands that the door changes, and what it sends in their place. One command always becomes
+ * one command, which Redis answers, so that order, transactions and permissions stay its own. */
+#pragma once
+
+#include "lib/door/redis_replies.h"
+
+enum redis_treatment {
+    TREAT_FOLLOW,  /* pass it, and learn from its reply */
+    TREAT_CLIENT,  /* the same, if it is CLIENT REPLY */
+    TREAT_PUBLISH, /* check the tasks, and push them to the inbox */
+    TREAT_POP,     /* read the fence */
+    TREAT_COUNT,   /* run the queue script */
+    TREAT_PURGE,   /* likewise */
+};
+
+enum redis_keys {
+    KEYS_NONE,
+    KEYS_FIRST,
+    KEYS_ALL,
+    KEYS_BUT_LAST,
+    KEYS_COUNTED, /* a count, and so many keys */
+    KEYS_COUNTED_AFTER_TIMEOUT,
+};
+
+struct redis_verb {
+    const char *name;
+    enum redis_treatment treatment;
+    enum redis_keys keys;
+    enum expectation_kind expectation;
+};
+
+struct redis_command {
+    struct span bytes;
+    const struct redis_verb *verb; /* NULL if it is nothing to the door */
+    struct resp_words arguments;
+};
+
+/* `bytes` is a scanned array, or the start of one. */
+struct redis_command redis_command_of(struct span bytes);
+
+/* Whether it names a managed queue's key, among those of its keys that have come. */
+bool redis_names_queue(const struct config *config, const struct redis_command *command);
+
+/* A command to send: `head`, and then `tail`, which is borrowed from the original. */
+struct redis_rewrite {
+    struct buf head;
+    struct span tail;
+    struct buf queues; /* that it diverts to or purges, each followed by a NUL */
+};
+
+/* For a whole command that names a queue. */
+void redis_rewrite(const struct config *config, const struct redis_command *command,
+                   struct span queue_script, struct redis_rewrite *out);
+
+/* Append a command that Redis answers with the error `why`, if the client has logged in. */
+void redis_add_refusal(const char *why, struct buf *out);

@@ -1,0 +1,39 @@
+-- LLEN, EXISTS, DEL or UNLINK, over every place where a managed queue's tasks wait.
+-- KEYS: the command's keys. ARGV: the command, key_prefix, and then for each key its queue ("" if
+-- it is not managed), its inbox and its delay set. The names are those of lib/celery/place.h.
+local command, prefix = ARGV[1], ARGV[2]
+
+local function own_lists(key, queue, inbox)
+  local lists = {inbox}
+  for slot = 0, (redis.call('HGET', prefix .. 'headroom.slots', queue) or 0) - 1 do
+    lists[#lists + 1] = prefix .. 'headroom.hold.' .. slot .. '.' .. key:sub(#prefix + 1)
+  end
+  return lists
+end
+
+local function held(key, lists, delay)
+  local count = redis.call('ZCARD', delay) +
+      (redis.call('HGET', prefix .. 'headroom.in-hand', key) or 0)
+  for _, list in ipairs(lists) do count = count + redis.call('LLEN', list) end
+  return count
+end
+
+local function purge(lists, delay)
+  local count = redis.call(command, delay)
+  for _, list in ipairs(lists) do count = count + redis.call(command, list) end
+  return count
+end
+
+local total = 0
+for i, key in ipairs(KEYS) do
+  local queue, inbox, delay = ARGV[3 * i], ARGV[3 * i + 1], ARGV[3 * i + 2]
+  local count = redis.pcall(command, key)
+  if type(count) == 'table' then return count end
+  if queue ~= '' then
+    local lists = own_lists(key, queue, inbox)
+    local counts = command == 'LLEN' or command == 'EXISTS'
+    count = count + (counts and held(key, lists, delay) or purge(lists, delay))
+  end
+  total = total + (command == 'LLEN' and count or math.min(count, 1))
+end
+return total

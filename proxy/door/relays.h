@@ -1,0 +1,40 @@
+/* All of a door's relays, as the door sees them. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "proxy/door/relay.h"
+#include "proxy/net/dial.h"
+
+/* The door fills in the first group of fields, and zeroes the rest. */
+struct relays {
+    struct door_settings settings;
+    const struct door_protocol *protocol;
+    struct dialer *dialer;
+    bool draining;
+
+    LIST_HEAD(, relay) all;
+    size_t count;
+    size_t buffered_bytes;
+
+    /* The relay whose protocol is being called, and what that has sent so far. */
+    struct relay *running;
+    struct buf gathered[SIDES];
+
+    int64_t log_second;
+    unsigned log_lines;
+};
+
+/* Take over a client's socket. */
+void relays_add(struct relays *relays, struct socket client);
+
+void relays_tell_bypass(struct relays *relays);
+
+/* While draining: close those that can be closed now. */
+void relays_close_harmless(struct relays *relays);
+
+/* Close every connection at once, with no last words. */
+void relays_drop(struct relays *relays);
+
+/* Log a warning about a client, unless there have been too many this second. */
+void relays_warn(struct relays *relays, int client_fd, const char *why);
