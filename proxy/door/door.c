@@ -9,6 +9,8 @@
 #include "proxy/net/log.h"
 #include "proxy/net/tls.h"
 
+#pragma weak amqp_door_protocol
+
 enum {
     SPARE_DESCRIPTORS = 64, /* for the scheduler's links, the web page and reloads */
     DRAIN_TICK_MS = 50,
@@ -23,6 +25,7 @@ struct door {
     struct timer *drain_tick;
     struct timer *drain_deadline;
     void (*drained)(void *context);
+    void *drained_context;
 };
 
 static void ignore_queue(void *context, const char *queue)
@@ -113,7 +116,7 @@ static void finish_draining(void *context)
     timer_stop(door->drain_tick);
     timer_stop(door->drain_deadline);
     relays_drop(&door->relays);
-    door->drained(door->relays.settings.hook_context);
+    door->drained(door->drained_context);
 }
 
 static void on_drain_tick(void *context)
@@ -188,11 +191,12 @@ void door_set_bypass(struct door *door, bool on)
     relays_tell_bypass(&door->relays);
 }
 
-void door_drain(struct door *door, void (*done)(void *context))
+void door_drain(struct door *door, void (*done)(void *context), void *context)
 {
     if (!door->drained)
         listener_retire(door->listener, on_retired);
     door->drained = done;
+    door->drained_context = context;
 }
 
 size_t door_connection_count(const struct door *door)

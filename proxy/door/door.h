@@ -28,7 +28,7 @@ void door_set_bypass(struct door *door, bool on);
 
 /* Stop listening, close each connection at a moment when that loses nothing, and call `done`
  * when none is left or drain_timeout has passed. */
-void door_drain(struct door *door, void (*done)(void *context));
+void door_drain(struct door *door, void (*done)(void *context), void *context);
 
 size_t door_connection_count(const struct door *door);
 void door_close(struct door *door);
