@@ -48,18 +48,17 @@ static bool notes_a_death(struct span key)
            span_skip(&key, span_of("x-last-death-"));
 }
 
-static bool is_dropped(struct span key, const struct carry *carry, const json_t *replacements)
+static bool is_dropped(struct span key, const json_t *replacements)
 {
     return span_is(key, PACK_HEADER) || span_is(key, "BCC") || span_is(key, "x-delivery-count") ||
-           span_is(key, "x-acquired-count") ||
-           (carry->to.kind == PLACE_HOST && span_is(key, GRANT_HEADER)) ||
+           span_is(key, "x-acquired-count") || span_is(key, GRANT_HEADER) ||
            (replacements && json_object_getn(replacements, key.data, key.len));
 }
 
 /* Sort the publisher's headers into `headers` and `deaths`. In a message that we have packed, any
  * note of a death outside the pack is from a delay tier. */
-static void sort_headers(const struct amqp_content *content, const struct carry *carry,
-                         const json_t *replacements, struct buf *headers, struct buf *deaths)
+static void sort_headers(const struct amqp_content *content, const json_t *replacements,
+                         struct buf *headers, struct buf *deaths)
 {
     struct span pack = pack_of(content);
     struct span rest = content->properties[PROPERTY_HEADERS];
@@ -70,7 +69,7 @@ static void sort_headers(const struct amqp_content *content, const struct carry 
                 buf_add_span(deaths, field.whole);
         } else if (span_is(field.key, "CC")) {
             amqp_table_add_renamed(headers, "headroom_cc", &field);
-        } else if (!is_dropped(field.key, carry, replacements)) {
+        } else if (!is_dropped(field.key, replacements)) {
             buf_add_span(headers, field.whole);
         }
     }
@@ -117,7 +116,7 @@ static void build_headers(const struct amqp_content *content, const struct carry
                           json_t *replacements, struct buf *headers)
 {
     struct buf deaths = { 0 };
-    sort_headers(content, carry, replacements, headers, &deaths);
+    sort_headers(content, replacements, headers, &deaths);
     const char *key;
     json_t *value;
     json_object_foreach(replacements, key, value)
@@ -145,7 +144,9 @@ static bool expiration_left(const struct amqp_content *content, const struct car
         json_object_get(replacements, "expires"))
         return false;
     *left_ms = MIN(MAX(deadline_ms - carry->now_ms, 0), longest_ms);
-    return *left_ms > soon_ms || !carry->worker_checks_expiry;
+    bool worker_knows = amqp_table_bytes(content->properties[PROPERTY_HEADERS], "expires").len ||
+                        amqp_task_needs_body(content);
+    return *left_ms > soon_ms || !worker_knows;
 }
 
 void carry_write(struct buf *out, uint16_t channel, const struct amqp_content *content,

@@ -11,10 +11,9 @@
 
 struct carry {
     struct place to;
-    struct span ticket;        /* to hold, delay and parked */
-    struct span headers_json;  /* an object of headers to set, or empty */
-    bool worker_checks_expiry; /* the task has Celery's own `expires` */
-    const char *user;          /* our login */
+    struct span ticket;       /* to hold, delay and parked */
+    struct span headers_json; /* an object of headers to set, or empty */
+    const char *user;         /* our login */
     int64_t now_ms;
     size_t frame_max;
 };

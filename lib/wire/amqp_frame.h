@@ -65,7 +65,8 @@ static inline amqp_bytes_t amqp_bytes(struct span span)
     return (amqp_bytes_t){ .len = span.len, .bytes = (void *)span.data };
 }
 
+/* A name, cut to what AMQP allows. */
 static inline amqp_bytes_t amqp_text(const char *text)
 {
-    return amqp_bytes(span_of(text));
+    return amqp_bytes((struct span){ text, MIN(strlen(text), (size_t)AMQP_MAX_SHORT) });
 }

@@ -1,10 +1,11 @@
 #include "lib/wire/amqp_table.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+
+#include "lib/wire/utf8.h"
 
 static bool take(struct span *rest, uint64_t len, struct span *bytes)
 {
@@ -224,8 +225,13 @@ void amqp_text_to_json(struct span text, struct buf *out)
     size_t start = 0;
     for (size_t i = 0; i < text.len; i++) {
         unsigned char c = (unsigned char)text.data[i];
-        if (c >= 0x20 && c != '"' && c != '\\')
+        if (c >= 0x20 && c < 0x80 && c != '"' && c != '\\')
             continue;
+        size_t len = c < 0x80 ? 0 : utf8_length((struct span){ text.data + i, text.len - i });
+        if (len) {
+            i += len - 1;
+            continue;
+        }
         buf_add(out, text.data + start, i - start);
         buf_printf(out, "\\u%04x", c);
         start = i + 1;

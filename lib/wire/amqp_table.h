@@ -53,4 +53,6 @@ void amqp_table_add_list(struct buf *table, const char *key, struct span text);
 /* Append, as Python's json would write it, an object of the fields whose keys `wanted` accepts.
  * `table` has passed amqp_table_check(). */
 void amqp_table_to_json(struct span table, bool (*wanted)(struct span key), struct buf *out);
+
+/* Bytes that are not UTF-8 are read as Latin-1. */
 void amqp_text_to_json(struct span text, struct buf *out);

@@ -27,11 +27,6 @@ void topology_name(const struct place *place, struct buf *out)
         buf_printf(out, ".%u", place->slot);
 }
 
-bool topology_is_quorum(const struct config *config)
-{
-    return config->broker.address_count > 1;
-}
-
 static void add_delay_arguments(struct buf *arguments, const struct place *tier, bool quorum)
 {
     struct buf inbox = { 0 };
@@ -49,7 +44,7 @@ static void add_delay_arguments(struct buf *arguments, const struct place *tier,
 void topology_declare(struct buf *out, uint16_t channel, const struct config *config,
                       const struct place *place, bool nowait)
 {
-    bool quorum = topology_is_quorum(config);
+    bool quorum = config->quorum_queues;
     struct buf arguments = { 0 };
     amqp_table_add_text(&arguments, "x-queue-type", span_of(quorum ? "quorum" : "classic"));
     if (quorum)

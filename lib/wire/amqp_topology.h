@@ -30,9 +30,6 @@ unsigned topology_tier(int64_t wait_ms);
 /* As place_name(), but the `slot` of a delay place is its tier. */
 void topology_name(const struct place *place, struct buf *out);
 
-/* Whether headroom's own queues are quorum queues. */
-bool topology_is_quorum(const struct config *config);
-
 /* Append the queue.declare of an inbox, hold, delay or parked place. */
 void topology_declare(struct buf *out, uint16_t channel, const struct config *config,
                       const struct place *place, bool nowait);

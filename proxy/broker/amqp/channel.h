@@ -1,0 +1,63 @@
+/* A channel of a link: requests, pipelined and answered in order, and whole messages.
+ *
+ * RabbitMQ refuses a request by closing its channel, which requeues every message unacknowledged
+ * there. So a refusal fails the link, except on a channel that is only for requests. That one is
+ * opened again, and the requests that were behind the refused one are sent again. */
+#pragma once
+
+#include "lib/wire/amqp_content.h"
+#include "proxy/broker/amqp/link.h"
+
+/* A message as it arrived, in one allocation. Whoever is given it frees it. */
+struct parcel {
+    uint64_t tag;
+    bool redelivered;
+    uint32_t left_behind; /* after a basic.get, the length of its queue */
+    size_t size;
+    struct amqp_content content;
+    struct span body;
+    char bytes[];
+};
+
+struct answer {
+    int refusal;           /* 0, or a code such as AMQP_NOT_FOUND */
+    const char *reason;    /* of a refusal */
+    const void *fields;    /* of the reply */
+    struct parcel *parcel; /* to a basic.get, unless the queue was empty */
+};
+
+typedef void answered(void *context, const struct answer *answer);
+
+struct channel_handlers {
+    void (*delivered)(void *context, const char *consumer, struct parcel *parcel);
+    void (*cancelled)(void *context, const char *consumer); /* its queue is gone */
+    void (*confirmed)(void *context, uint64_t number, bool and_earlier);
+};
+
+/* The link is open, and frees the channel. With no `handlers`, it is only for requests. */
+struct channel *rabbit_channel_open(struct link *link, const struct channel_handlers *handlers,
+                                    void *context);
+uint16_t rabbit_channel_number(const struct channel *channel);
+
+/* Send a request. Without `done`, a refusal fails the link. */
+void rabbit_ask(struct channel *channel, uint32_t method, const void *fields, answered *done,
+                void *context);
+
+/* The same for a request that is already a frame, which is taken over. */
+void rabbit_ask_frame(struct channel *channel, struct buf *frame, answered *done, void *context);
+
+/* Call `done` when RabbitMQ has dealt with all that has been sent on the channel. */
+void rabbit_after(struct channel *channel, answered *done, void *context);
+
+/* Send a method that has no reply. */
+void rabbit_tell(struct channel *channel, uint32_t method, const void *fields);
+
+/* Start a consumer, which is named as its queue is. */
+void rabbit_consume(struct channel *channel, const char *queue, bool no_ack, struct span arguments);
+
+/* Fail the link, as for a refusal with no `done`. */
+void rabbit_give_up(struct channel *channel, const struct answer *refused);
+
+/* For link.c. */
+void rabbit_channel_receive(struct channel *channel, const struct amqp_frame *frame);
+void rabbit_channel_free(struct channel *channel);

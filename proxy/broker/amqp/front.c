@@ -1,0 +1,86 @@
+/* The first messages of a queue, got so that they can be looked at or moved. AMQP has no other way
+ * to look. Those that are not moved within a moment go back, to the places that they had: while in
+ * hand they escape a purge and a count, and RabbitMQ's consumer_timeout runs. */
+#include "proxy/broker/amqp/rabbit.h"
+
+enum {
+    KEPT_MS = 50,
+    MOST_GETS = 32,    /* in flight, for one queue */
+    MOST_IN_HAND = 512 /* of one queue */
+};
+
+/* A queue with nothing in hand may always get one, or a full hand could wait for it for ever. */
+bool rabbit_may_get(const struct queue *queue)
+{
+    if (!queue->gets && !queue->in_hand)
+        return true;
+    size_t expected = (queue->gets + 1) * queue->largest_recently;
+    return queue->largest_recently && queue->gets < MOST_GETS && queue->in_hand < MOST_IN_HAND &&
+           queue->rabbit->got.bytes + expected <= HAND_BYTES;
+}
+
+struct delivery *rabbit_pop_front(struct queue *queue)
+{
+    struct delivery *delivery = STAILQ_FIRST(&queue->front);
+    STAILQ_REMOVE_HEAD(&queue->front, in_line);
+    queue->front_count--;
+    return delivery;
+}
+
+static void put_back(void *context)
+{
+    struct queue *queue = context;
+    if (queue->gets || rabbit_is_reading(queue)) {
+        timer_after(queue->put_back, KEPT_MS);
+        return;
+    }
+    while (queue->front_count) {
+        rabbit_requeue(rabbit_pop_front(queue));
+        queue->length++;
+        queue->ran_dry = false;
+    }
+}
+
+static void add_to_front(struct queue *queue, struct parcel *parcel)
+{
+    struct rabbit *rabbit = queue->rabbit;
+    struct delivery *delivery = rabbit_take(&rabbit->got, queue, parcel);
+    STAILQ_INSERT_TAIL(&queue->front, delivery, in_line);
+    if (!queue->put_back)
+        queue->put_back = timer_new(rabbit->setup.loop, put_back, queue);
+    if (queue->front_count++ == 0)
+        timer_after(queue->put_back, KEPT_MS);
+
+    /* One giant should not slow its queue for ever, but may have company further back. */
+    size_t fading = queue->largest_recently - queue->largest_recently / 64;
+    queue->largest_recently = MAX(fading, parcel->size);
+}
+
+static void on_got(void *context, const struct answer *answer)
+{
+    struct queue *queue = context;
+    queue->gets--;
+    if (answer->parcel)
+        add_to_front(queue, answer->parcel);
+
+    /* Publishes go by another connection, so the reply says how long the queue is only if none was
+     * under way meanwhile. */
+    if (queue->landed == queue->landed_at_get && !queue->unconfirmed) {
+        int64_t behind = answer->parcel ? answer->parcel->left_behind : 0;
+        queue->length = MAX(behind - (int64_t)queue->gets, 0);
+        queue->ran_dry = !answer->parcel;
+    } else if (!answer->parcel) {
+        queue->length = (int64_t)(queue->landed - queue->landed_at_get);
+        queue->ran_dry = queue->length == 0;
+    }
+    rabbit_mark(queue);
+}
+
+void rabbit_get(struct queue *queue)
+{
+    if (queue->gets++ == 0)
+        queue->landed_at_get = queue->landed;
+    queue->length = MAX(queue->length - 1, 0);
+    amqp_basic_get_t get = { .queue = amqp_text(queue->name) };
+    rabbit_ask(queue->rabbit->got.channel, AMQP_BASIC_GET_METHOD, &get, on_got, queue);
+}
