@@ -1,0 +1,284 @@
+#include "lib/agent/watch.h"
+
+#include <stdlib.h>
+
+#include "lib/base/text.h"
+
+/* A worker gives its uptime in whole seconds. */
+#define UPTIME_SLACK_MS 2000
+
+/* Its uptime begins only once the app has been imported, perhaps after a start-up script. */
+#define LONGEST_START_UP_MS (INT64_C(15) * 60 * 1000)
+#define MAX_TREE_DEPTH 256
+
+/* A new leader works out the start anew, and may find it a little different. */
+static bool same_worker(const struct ordered_worker *a, const struct ordered_worker *b)
+{
+    return a->pid == b->pid && llabs(a->started_ms - b->started_ms) <= UPTIME_SLACK_MS &&
+           text_equals(a->name, b->name);
+}
+
+static void order_workers(struct watch *watch, const struct orders *orders, int64_t now_ms)
+{
+    struct watched_worker *workers = xcalloc(orders->worker_count + 1, sizeof *workers);
+    for (size_t i = 0; i < orders->worker_count; i++) {
+        const struct ordered_worker *order = &orders->workers[i];
+        /* By its age, so that the two machines' clocks need not agree. */
+        if (order->started_ms)
+            workers[i].expected_ms = now_ms - (orders->sent_ms - order->started_ms);
+        for (size_t old = 0; old < watch->worker_count; old++)
+            if (watch->workers[old].sighting != WORKER_UNSEEN &&
+                same_worker(&watch->workers[old].order, order))
+                workers[i] = watch->workers[old];
+        workers[i].order = *order;
+    }
+    free(watch->workers);
+    watch->workers = workers;
+    watch->worker_count = orders->worker_count;
+}
+
+/* What a task has used at its last reading stays in the pool child, until a reading shows less. */
+static void leave_child(const struct watched_task *task)
+{
+    struct process *child = task->child;
+    if (!child)
+        return;
+    if (task->figures.used_bytes > 2 * child->kept_bytes)
+        child->kept_by = task->order.kind;
+    child->kept_bytes = task->figures.used_bytes;
+}
+
+static void order_tasks(struct watch *watch, const struct orders *orders)
+{
+    struct watched_task *tasks = xcalloc(orders->task_count + 1, sizeof *tasks);
+    for (size_t old = 0; old < watch->task_count; old++) {
+        size_t i = 0;
+        while (i < orders->task_count && orders->tasks[i].key != watch->tasks[old].order.key)
+            i++;
+        if (i < orders->task_count)
+            tasks[i] = watch->tasks[old];
+        else
+            leave_child(&watch->tasks[old]);
+    }
+    for (size_t i = 0; i < orders->task_count; i++) {
+        /* A new leader has yet to ask for the pid. */
+        int64_t pid = tasks[i].begun_ms ? tasks[i].order.pid : orders->tasks[i].pid;
+        tasks[i].order = orders->tasks[i];
+        tasks[i].order.pid = pid;
+        tasks[i].figures.key = orders->tasks[i].key;
+    }
+    free(watch->tasks);
+    watch->tasks = tasks;
+    watch->task_count = orders->task_count;
+}
+
+void watch_order(struct watch *watch, const struct orders *orders, int64_t now_ms)
+{
+    order_workers(watch, orders, now_ms);
+    order_tasks(watch, orders);
+    watch->kill_over_request = orders->kill_over_request;
+    watch->ordered_ms = now_ms;
+}
+
+static bool could_be(const struct watched_worker *worker, const struct process *process)
+{
+    if (worker->order.pid != process->pid)
+        return false;
+    if (worker->sighting != WORKER_UNSEEN)
+        return worker->start_ms == process->start_ms;
+    return worker->expected_ms && process->start_ms <= worker->expected_ms + UPTIME_SLACK_MS &&
+           process->start_ms >= worker->expected_ms - LONGEST_START_UP_MS;
+}
+
+/* Workers in containers of their own all have the same few pids. */
+static bool has_rival(const struct watch *watch, const struct watched_worker *worker,
+                      const struct process *process)
+{
+    for (size_t i = 0; i < watch->worker_count; i++)
+        if (&watch->workers[i] != worker && could_be(&watch->workers[i], process))
+            return true;
+    return false;
+}
+
+const struct process *watch_candidate(const struct watch *watch,
+                                      const struct watched_worker *worker)
+{
+    if (worker->sighting != WORKER_UNSEEN)
+        return NULL;
+    const struct process *process = census_find(&watch->census, worker->order.pid);
+    if (!process || !could_be(worker, process) || has_rival(watch, worker, process))
+        return NULL;
+    return process;
+}
+
+void watch_verify(struct watch *watch, struct watched_worker *worker,
+                  const struct process_status *status, struct span cmdline,
+                  const struct process_status *own)
+{
+    const struct process *process = watch_candidate(watch, worker);
+    /* A nested process knows itself by another pid, so it did not report this one. */
+    if (!process || status->nested || !kernel_runs_python(cmdline))
+        return;
+    worker->sighting = WORKER_ALIVE;
+    worker->start_ms = process->start_ms;
+    worker->in_reach = own->may_schedule || own->effective_uid == status->uid ||
+                       own->effective_uid == status->effective_uid;
+}
+
+static struct process *main_process(const struct watch *watch, const struct watched_worker *worker)
+{
+    struct process *process = census_find(&watch->census, worker->order.pid);
+    return worker->sighting == WORKER_ALIVE && process && could_be(worker, process) ? process
+                                                                                    : NULL;
+}
+
+static void link_worker(struct watch *watch, struct watched_worker *worker)
+{
+    struct process *main = main_process(watch, worker);
+    if (main && has_rival(watch, worker, main)) {
+        worker->sighting = WORKER_UNSEEN;
+        return;
+    }
+    bool lingers = false;
+    for (size_t i = 0; i < watch->census.count; i++) {
+        struct process *process = watch->census.items[i];
+        if (main && worker->order.has_pool && process->parent == main && process->forked) {
+            process->root = process;
+            process->is_pool_child = true;
+            process->worker_pid = main->pid;
+        }
+        lingers |= process->worker_pid == worker->order.pid;
+    }
+    if (main)
+        main->root = main;
+    else if (!lingers)
+        worker->sighting = WORKER_GONE;
+}
+
+static void link_descendant(struct process *process)
+{
+    const struct process *above = process;
+    for (int depth = 0; above && !above->root && depth < MAX_TREE_DEPTH; depth++)
+        above = above->parent;
+    process->root = above ? above->root : NULL;
+    if (process->root && process->forked && process->parent)
+        process->parent->has_forks = true;
+}
+
+static struct process *verified_child(const struct watch *watch, const struct watched_task *task)
+{
+    struct process *child = census_find(&watch->census, task->order.pid);
+    if (!child || !child->is_pool_child ||
+        (task->begun_ms && child->start_ms != task->child_start_ms))
+        return NULL;
+    for (size_t i = 0; i < watch->worker_count; i++)
+        if (watch->workers[i].order.key == task->order.worker_key &&
+            main_process(watch, &watch->workers[i]) == child->parent)
+            return child;
+    return NULL;
+}
+
+static void link_task(struct watch *watch, struct watched_task *task, int64_t now_ms)
+{
+    struct process *child = verified_child(watch, task);
+    task->child = child && !child->task ? child : NULL;
+    if (!task->child)
+        return;
+    child->task = task;
+    if (task->begun_ms)
+        return;
+    task->begun_ms = now_ms;
+    task->child_start_ms = child->start_ms;
+    /* What its own kind left, it will probably use again, and would need in a fresh child too. */
+    task->base_bytes = child->kept_by == task->order.kind ? 0 : child->kept_bytes;
+}
+
+void watch_link(struct watch *watch, int64_t now_ms)
+{
+    struct census *census = &watch->census;
+    census_sweep(census);
+    for (size_t i = 0; i < census->count; i++) {
+        struct process *process = census->items[i];
+        process->root = NULL;
+        process->task = NULL;
+        process->is_pool_child = process->has_forks = false;
+    }
+    for (size_t i = 0; i < watch->worker_count; i++)
+        if (watch->workers[i].sighting == WORKER_ALIVE)
+            link_worker(watch, &watch->workers[i]);
+    for (size_t i = 0; i < census->count; i++)
+        link_descendant(census->items[i]);
+    for (size_t i = watch->task_count; i--;)
+        link_task(watch, &watch->tasks[i], now_ms);
+}
+
+static void total_task(struct watched_task *task)
+{
+    struct reported_task *figures = &task->figures;
+    figures->used_bytes = task->child ? task->child->tree_bytes : 0;
+    if (!task->child)
+        return;
+    task->base_bytes = MIN(task->base_bytes, figures->used_bytes);
+    figures->peak_bytes = MAX(figures->peak_bytes, MAX(figures->used_bytes - task->base_bytes, 1));
+}
+
+/* With no pool, a worker's tasks cannot be told apart: only their sum shows, as its growth. */
+static void total_worker(struct watch *watch, struct watched_worker *worker)
+{
+    const struct process *main = main_process(watch, worker);
+    worker->grown_bytes = 0;
+    if (!main || worker->order.has_pool)
+        return;
+    if (!worker->least_bytes || main->tree_bytes < worker->least_bytes)
+        worker->least_bytes = main->tree_bytes;
+    worker->grown_bytes = main->tree_bytes - worker->least_bytes;
+    for (size_t i = 0; i < watch->task_count; i++)
+        if (watch->tasks[i].order.worker_key == worker->order.key)
+            return;
+    watch->idle_bytes += main->tree_bytes;
+}
+
+void watch_total(struct watch *watch)
+{
+    const struct census *census = &watch->census;
+    for (size_t i = 0; i < census->count; i++)
+        census->items[i]->tree_bytes = 0;
+    for (size_t i = 0; i < census->count; i++)
+        if (census->items[i]->root && !census->items[i]->ended)
+            census->items[i]->root->tree_bytes += process_private_bytes(census->items[i]);
+
+    watch->idle_bytes = 0;
+    for (size_t i = 0; i < census->count; i++) {
+        struct process *process = census->items[i];
+        process->kept_bytes = MIN(process->kept_bytes, process->tree_bytes);
+        if (process->is_pool_child && !process->task)
+            watch->idle_bytes += process->tree_bytes;
+    }
+    for (size_t i = 0; i < watch->task_count; i++)
+        total_task(&watch->tasks[i]);
+    for (size_t i = 0; i < watch->worker_count; i++)
+        total_worker(watch, &watch->workers[i]);
+}
+
+void watch_report(const struct watch *watch, struct report *report)
+{
+    report->idle_bytes = watch->idle_bytes;
+    report->worker_count = report->task_count = 0;
+    for (size_t i = 0; i < watch->worker_count; i++) {
+        const struct watched_worker *worker = &watch->workers[i];
+        *ARRAY_PUSH(report->workers, report->worker_count) =
+            (struct reported_worker){ worker->order.key, worker->sighting, worker->in_reach,
+                                      worker->grown_bytes };
+    }
+    for (size_t i = 0; i < watch->task_count; i++)
+        if (watch->tasks[i].begun_ms)
+            *ARRAY_PUSH(report->tasks, report->task_count) = watch->tasks[i].figures;
+}
+
+void watch_free(struct watch *watch)
+{
+    census_free(&watch->census);
+    free(watch->workers);
+    free(watch->tasks);
+    *watch = (struct watch){ 0 };
+}

@@ -1,0 +1,342 @@
+#include "proxy/agent/agent.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "lib/agent/journal.h"
+#include "lib/agent/policy.h"
+#include "proxy/agent/affinity.h"
+#include "proxy/agent/channels.h"
+#include "proxy/agent/machine.h"
+#include "proxy/agent/quotas.h"
+#include "proxy/net/log.h"
+#include "proxy/net/redis.h"
+
+/* The journals of hosts that never come back must not pile up. */
+#define JOURNAL_LIFE_SECONDS "86400"
+
+enum {
+    JOURNAL_REFRESH_MS = 60000,
+    PROBLEM_SHOWN_MS = 30000,
+    MOST_UNANSWERED = 10, /* reports; more would only queue up behind a stalled link */
+    MOST_ROUNDS = 4,
+};
+
+struct agent {
+    struct ledger_name reports_channel;
+    struct ledger_name orders_channel;
+    struct ledger_name journal_key;
+    struct redis *link;
+    struct redis *subscription;
+    bool link_was_down;
+    unsigned unanswered;
+    struct timer *beat;
+
+    struct machine *machine;
+    struct survey *survey;
+    struct quotas *quotas; /* or NULL */
+    struct cores offered;
+    struct watch watch;
+
+    struct report report;
+    int64_t topology_held; /* by the scheduler */
+    int64_t problem_ms;
+
+    int64_t space;
+    bool recalled;           /* the journal has been read: until then, orders must wait */
+    bool ordered;            /* there have been orders, or their time has lapsed */
+    struct buf journal;      /* as last sent */
+    int64_t journal_sent_ms; /* 0: Redis may not have it */
+    unsigned journals_in_flight;
+};
+
+static void note_problem(struct agent *agent, const struct error *problem)
+{
+    if (!problem->text[0])
+        return;
+    if (!text_equals(agent->report.problem, problem->text))
+        log_warning("%s", problem->text);
+    text_copy(agent->report.problem, sizeof agent->report.problem, problem->text);
+    agent->problem_ms = clock_boot_ms();
+}
+
+/* A process that has not been moved yet may start another, so look again after each round. */
+static void move_processes(struct agent *agent)
+{
+    struct error problem = { "" };
+    for (int round = 0; round < MOST_ROUNDS; round++) {
+        size_t moved = affinity_apply(&agent->watch, agent->survey, &agent->offered, &problem);
+        if (agent->quotas)
+            moved += quotas_apply(agent->quotas, &agent->watch, agent->survey, &problem);
+        if (!moved)
+            break;
+        survey_processes(agent->survey);
+    }
+    affinity_release(&agent->watch);
+    note_problem(agent, &problem);
+}
+
+static void on_journal_stored(void *context, const struct reply *reply)
+{
+    struct agent *agent = context;
+    if (reply_error(reply)) {
+        struct error problem;
+        error_set(&problem, "cannot write %s, so pins would outlast a crash of the agent: %s",
+                  agent->journal_key.text, reply_error(reply));
+        note_problem(agent, &problem);
+    }
+    if (--agent->journals_in_flight == 0)
+        move_processes(agent);
+}
+
+static void store_journal(struct agent *agent, int64_t now_ms)
+{
+    struct buf journal = { 0 };
+    journal_encode(&agent->watch, agent->space, &journal);
+    bool due = !agent->journal_sent_ms || now_ms - agent->journal_sent_ms >= JOURNAL_REFRESH_MS ||
+               !span_equals(buf_span(&journal), buf_span(&agent->journal));
+    buf_free(&agent->journal);
+    agent->journal = journal;
+    if (!due)
+        return;
+    const char *key = agent->journal_key.text;
+    bool sent = journal.len ? redis_call(agent->link, on_journal_stored, agent, "SET", key,
+                                         journal.data, "EX", JOURNAL_LIFE_SECONDS)
+                            : redis_call(agent->link, on_journal_stored, agent, "DEL", key);
+    agent->journals_in_flight += sent;
+    agent->journal_sent_ms = sent ? now_ms : 0;
+}
+
+/* A process's home is stored before it is moved, so that no crash can lose it. */
+static void enforce(struct agent *agent, int64_t now_ms)
+{
+    affinity_prepare(&agent->watch);
+    store_journal(agent, now_ms);
+    if (!agent->journals_in_flight)
+        move_processes(agent);
+}
+
+static void drop_tasks(struct agent *agent)
+{
+    agent->watch.task_count = 0;
+    agent->report.orders_digest = 0;
+}
+
+static void end_victim(struct agent *agent, int64_t now_ms)
+{
+    const struct host_memory *memory = &agent->report.memory;
+    struct watched_task *task = policy_victim(&agent->watch, memory, now_ms);
+    if (!task)
+        return;
+    if (!survey_kill(agent->survey, task)) {
+        struct error problem = { "" };
+        if (errno != ESRCH)
+            error_set(&problem, "cannot end task %s: %s; run the agent as the workers' user",
+                      task->order.id, strerror(errno));
+        note_problem(agent, &problem);
+        return;
+    }
+    task->figures.killed_at_bytes = task->figures.used_bytes;
+    task->figures.killed_left_bytes = memory->available_bytes;
+    log_warning("ended task %s (pid %" PRId64 "): it used %s of a request of %s, with %s left here",
+                task->order.id, task->order.pid, size_text(task->figures.used_bytes).text,
+                size_text(task->order.memory_bytes).text, size_text(memory->available_bytes).text);
+}
+
+static void on_report_sent(void *context, const struct reply *reply)
+{
+    struct agent *agent = context;
+    agent->unanswered--;
+    if (!reply_error(reply))
+        return;
+    struct error problem;
+    error_set(&problem, "cannot publish on %s: %s", agent->reports_channel.text,
+              reply_error(reply));
+    note_problem(agent, &problem);
+}
+
+static void send_report(struct agent *agent, int64_t now_ms)
+{
+    if (now_ms - agent->problem_ms > PROBLEM_SHOWN_MS)
+        agent->report.problem[0] = '\0';
+    struct error problem = { "" };
+    agent->report.can_limit_cpu =
+        agent->quotas && quotas_cover(agent->quotas, &agent->watch, &problem);
+    note_problem(agent, &problem);
+    if (agent->unanswered >= MOST_UNANSWERED || !agent->recalled)
+        return;
+
+    watch_report(&agent->watch, &agent->report);
+    struct report report = agent->report;
+    if (agent->topology_held == report.topology_digest)
+        report.cpu_count = 0;
+    struct buf message = { 0 };
+    report_encode(&report, &message);
+    agent->unanswered += redis_call(agent->link, on_report_sent, agent, "PUBLISH",
+                                    agent->reports_channel.text, message.data);
+    buf_free(&message);
+}
+
+static void on_beat(void *context)
+{
+    struct agent *agent = context;
+    int64_t now_ms = clock_boot_ms();
+    if (agent->recalled && now_ms - agent->watch.ordered_ms > ORDERS_LAPSE_MS &&
+        (agent->watch.task_count || !agent->ordered)) {
+        agent->ordered = true;
+        drop_tasks(agent);
+    }
+    /* Tasks before the host: memory that they take in between is then counted twice, not missed. */
+    survey_processes(agent->survey);
+    survey_memory(agent->survey);
+    machine_read_memory(agent->machine, now_ms, &agent->report.memory);
+    end_victim(agent, now_ms);
+    send_report(agent, now_ms);
+    if (agent->ordered)
+        enforce(agent, now_ms);
+    int64_t pause_ms = policy_pause_ms(&agent->watch, &agent->report.memory, now_ms);
+    timer_after(agent->beat, now_ms + pause_ms - clock_boot_ms());
+}
+
+static void on_orders(void *context, struct span channel, struct span message)
+{
+    (void)channel;
+    struct agent *agent = context;
+    struct orders orders;
+    struct error problem;
+    if (!orders_parse(message, &orders, &problem)) {
+        error_prefix(&problem, "cannot read the scheduler's message: ");
+        note_problem(agent, &problem);
+    } else if (agent->recalled) {
+        int64_t now_ms = clock_boot_ms();
+        int64_t was_pause_ms = policy_pause_ms(&agent->watch, &agent->report.memory, now_ms);
+        agent->ordered = true;
+        agent->report.orders_digest = orders.digest;
+        agent->topology_held = orders.topology_digest;
+        watch_order(&agent->watch, &orders, now_ms);
+        survey_processes(agent->survey);
+        enforce(agent, now_ms);
+        if (policy_pause_ms(&agent->watch, &agent->report.memory, now_ms) < was_pause_ms)
+            timer_after(agent->beat, 0);
+    }
+    orders_free(&orders);
+}
+
+static void on_journal_read(void *context, const struct reply *reply)
+{
+    struct agent *agent = context;
+    if (!reply)
+        return;
+    agent->recalled = true;
+    agent->watch.ordered_ms = clock_boot_ms();
+    journal_restore_workers(&agent->watch, agent->space, reply_span(reply));
+    survey_processes(agent->survey);
+    journal_restore_homes(&agent->watch, agent->space, reply_span(reply));
+    timer_after(agent->beat, 0);
+}
+
+static void on_link_up(void *context)
+{
+    struct agent *agent = context;
+    log_info("connected to the ledger");
+    agent->link_was_down = false;
+    agent->journal_sent_ms = 0;
+    if (!agent->recalled)
+        redis_call(agent->link, on_journal_read, agent, "GET", agent->journal_key.text);
+}
+
+static void on_link_down(void *context, const char *why)
+{
+    struct agent *agent = context;
+    if (!agent->link_was_down)
+        log_warning("no link to the ledger, and trying again: %s", why);
+    agent->link_was_down = true;
+}
+
+static void on_subscribed(void *context, const struct reply *reply)
+{
+    struct agent *agent = context;
+    if (!reply_error(reply))
+        return;
+    struct error problem;
+    error_set(&problem, "cannot subscribe to %s: %s", agent->orders_channel.text,
+              reply_error(reply));
+    note_problem(agent, &problem);
+}
+
+static void on_subscription_up(void *context)
+{
+    struct agent *agent = context;
+    redis_subscribe(agent->subscription, agent->orders_channel.text, false, on_subscribed, agent);
+}
+
+static bool open_host(struct agent *agent, const struct agent_options *options, struct error *err)
+{
+    agent->machine = machine_open(options->memory_cgroup, err);
+    if (!agent->machine)
+        return false;
+    agent->survey = survey_open(&agent->watch, err);
+    if (!agent->survey)
+        return false;
+    agent->space = survey_space(agent->survey);
+    agent->offered = affinity_of(0);
+    machine_read_cpus(agent->machine, &agent->offered, &agent->report);
+    agent->quotas = options->cpu_cgroup ? quotas_open(options->cpu_cgroup, err) : NULL;
+    return agent->quotas || !options->cpu_cgroup;
+}
+
+static bool open_links(struct agent *agent, struct loop *loop, const struct config *config,
+                       struct error *err)
+{
+    static const struct redis_handlers link = { .up = on_link_up, .down = on_link_down };
+    static const struct redis_handlers orders = { .up = on_subscription_up, .message = on_orders };
+    agent->reports_channel = agent_reports_channel(config);
+    agent->orders_channel = agent_orders_channel(config, agent->report.host);
+    agent->journal_key = ledger_subkey(config, "agent", agent->report.host);
+    agent->link = redis_open(loop, &config->state, &link, agent, err);
+    if (agent->link)
+        agent->subscription = redis_open(loop, &config->state, &orders, agent, err);
+    return agent->subscription != NULL;
+}
+
+static void agent_free(struct agent *agent)
+{
+    redis_close(agent->subscription);
+    redis_close(agent->link);
+    timer_free(agent->beat);
+    quotas_close(agent->quotas);
+    survey_close(agent->survey);
+    machine_close(agent->machine);
+    watch_free(&agent->watch);
+    report_free(&agent->report);
+    buf_free(&agent->journal);
+    free(agent);
+}
+
+struct agent *agent_start(struct loop *loop, const struct agent_options *options, struct error *err)
+{
+    struct agent *agent = xcalloc(1, sizeof *agent);
+    text_copy(agent->report.host, sizeof agent->report.host, options->host);
+    agent->report.started_ms = clock_now_ms();
+    if (!open_host(agent, options, err) || !open_links(agent, loop, options->config, err)) {
+        agent_free(agent);
+        return NULL;
+    }
+    agent->beat = timer_new(loop, on_beat, agent);
+    on_beat(agent);
+    log_info("watching host %s: %s of memory, %s CPUs", options->host,
+             size_text(agent->report.memory.capacity_bytes).text,
+             cpus_text(agent->report.cpu_millis).text);
+    return agent;
+}
+
+void agent_stop(struct agent *agent)
+{
+    drop_tasks(agent);
+    survey_processes(agent->survey);
+    move_processes(agent);
+    if (agent->recalled)
+        store_journal(agent, clock_boot_ms());
+    agent_free(agent);
+}

@@ -1,0 +1,177 @@
+#include "proxy/agent/machine.h"
+
+#include <glob.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/agent/kernel.h"
+#include "proxy/agent/files.h"
+
+enum {
+    LIMITS_EVERY_MS = 2000,
+    MAX_LEVELS = 16,
+};
+
+/* The agent's memory cgroup, or one above it. */
+struct level {
+    char *dir;
+    int64_t limit_bytes; /* 0: none */
+};
+
+struct machine {
+    struct buf scratch;
+    const char *limit_file;
+    const char *usage_file;
+    struct level levels[MAX_LEVELS];
+    size_t level_count;
+    int64_t limits_read_ms;
+};
+
+/* NULL if it is not mounted here. */
+static char *own_cgroup(struct machine *machine, const char *controller)
+{
+    struct buf cgroups = { 0 }, dir = { 0 };
+    file_read(&cgroups, "/proc/self/cgroup");
+    struct span mounts = file_read(&machine->scratch, "/proc/self/mountinfo");
+    while (mounts.len &&
+           !kernel_cgroup_dir(buf_span(&cgroups), span_cut(&mounts, '\n'), controller, &dir))
+        continue;
+    buf_free(&cgroups);
+    return dir.data;
+}
+
+/* In v2 a cgroup may lack the controller that one above it has. */
+static void add_levels(struct machine *machine, char *dir)
+{
+    bool is_v1 = file_exists(dir, "memory.limit_in_bytes");
+    machine->limit_file = is_v1 ? "memory.limit_in_bytes" : "memory.max";
+    machine->usage_file = is_v1 ? "memory.usage_in_bytes" : "memory.current";
+    while (machine->level_count < MAX_LEVELS && file_exists(dir, "cgroup.procs")) {
+        if (file_exists(dir, machine->limit_file))
+            machine->levels[machine->level_count++].dir = xstrdup(dir);
+        char *slash = strrchr(dir, '/');
+        if (!slash)
+            break;
+        *slash = '\0';
+    }
+}
+
+struct machine *machine_open(const char *memory_cgroup, struct error *err)
+{
+    struct machine *machine = xcalloc(1, sizeof *machine);
+    char *dir = memory_cgroup ? realpath(memory_cgroup, NULL) : own_cgroup(machine, "memory");
+    if (dir)
+        add_levels(machine, dir);
+    free(dir);
+
+    int64_t bytes;
+    if (memory_cgroup && !machine->level_count)
+        error_set(err,
+                  "--memory-cgroup: %s is not a memory cgroup; name a directory that has "
+                  "memory.max or memory.limit_in_bytes",
+                  memory_cgroup);
+    else if (!kernel_field(file_read(&machine->scratch, "/proc/meminfo"), "MemAvailable:", &bytes))
+        error_set(err, "cannot read MemAvailable in /proc/meminfo; mount /proc in full");
+    else
+        return machine;
+    machine_close(machine);
+    return NULL;
+}
+
+void machine_close(struct machine *machine)
+{
+    if (!machine)
+        return;
+    for (size_t i = 0; i < machine->level_count; i++)
+        free(machine->levels[i].dir);
+    buf_free(&machine->scratch);
+    free(machine);
+}
+
+static int64_t read_number(struct machine *machine, const char *dir, const char *name)
+{
+    int64_t number;
+    return kernel_number(file_read(&machine->scratch, "%s/%s", dir, name), &number) ? number : 0;
+}
+
+/* The kernel, too, works out its averages of pressure only every two seconds. */
+static void read_slow_figures(struct machine *machine, struct host_memory *memory)
+{
+    struct buf *scratch = &machine->scratch;
+    memory->pressure_millis = kernel_pressure(file_read(scratch, "/proc/pressure/memory"));
+    for (size_t i = machine->level_count; i--;) {
+        struct level *level = &machine->levels[i];
+        level->limit_bytes = read_number(machine, level->dir, machine->limit_file);
+        if (level->limit_bytes && file_read(scratch, "%s/memory.pressure", level->dir).len)
+            memory->pressure_millis = kernel_pressure(buf_span(scratch));
+    }
+}
+
+void machine_read_memory(struct machine *machine, int64_t now_ms, struct host_memory *memory)
+{
+    if (!machine->limits_read_ms || now_ms - machine->limits_read_ms >= LIMITS_EVERY_MS) {
+        machine->limits_read_ms = now_ms;
+        read_slow_figures(machine, memory);
+    }
+    struct span meminfo = file_read(&machine->scratch, "/proc/meminfo");
+    kernel_field(meminfo, "MemTotal:", &memory->capacity_bytes);
+    kernel_field(meminfo, "MemAvailable:", &memory->available_bytes);
+
+    for (size_t i = 0; i < machine->level_count; i++) {
+        const struct level *level = &machine->levels[i];
+        if (!level->limit_bytes)
+            continue;
+        int64_t usage_bytes = read_number(machine, level->dir, machine->usage_file);
+        struct span stat = file_read(&machine->scratch, "%s/memory.stat", level->dir);
+        int64_t left_bytes = kernel_cgroup_available(level->limit_bytes, usage_bytes, stat);
+        memory->capacity_bytes = MIN(memory->capacity_bytes, level->limit_bytes);
+        memory->available_bytes = MIN(memory->available_bytes, left_bytes);
+    }
+}
+
+/* A physical core is named by the lowest of its hardware threads. */
+static unsigned core_of(struct machine *machine, unsigned cpu)
+{
+    struct span siblings = file_read(
+        &machine->scratch, "/sys/devices/system/cpu/cpu%u/topology/thread_siblings_list", cpu);
+    unsigned long first = siblings.len ? strtoul(siblings.data, NULL, 10) : cpu;
+    return (unsigned)MIN(first, cpu);
+}
+
+static unsigned node_of(unsigned cpu)
+{
+    char pattern[64];
+    (void)snprintf(pattern, sizeof pattern, "/sys/devices/system/cpu/cpu%u/node[0-9]*", cpu);
+    glob_t found = { 0 };
+    unsigned long node = 0;
+    if (glob(pattern, 0, NULL, &found) == 0)
+        node = strtoul(strrchr(found.gl_pathv[0], '/') + strlen("/node"), NULL, 10);
+    globfree(&found);
+    return (unsigned)MIN(node, MAX_CORES - 1);
+}
+
+static int64_t own_cpu_quota(struct machine *machine)
+{
+    char *dir = own_cgroup(machine, "cpu");
+    if (!dir)
+        return 0;
+    int64_t millis = kernel_cpu_quota(file_read(&machine->scratch, "%s/cpu.max", dir));
+    int64_t period_us = read_number(machine, dir, "cpu.cfs_period_us");
+    if (period_us)
+        millis = read_number(machine, dir, "cpu.cfs_quota_us") * 1000 / period_us;
+    free(dir);
+    return millis;
+}
+
+void machine_read_cpus(struct machine *machine, const struct cores *offered, struct report *report)
+{
+    for (unsigned cpu = 0; cpu < MAX_CORES; cpu++)
+        if (cores_has(offered, cpu))
+            *ARRAY_PUSH(report->cpus, report->cpu_count) =
+                (struct host_cpu){ cpu, core_of(machine, cpu), node_of(cpu) };
+    report->topology_digest = topology_digest(report->cpus, report->cpu_count);
+    report->cpu_millis = (int64_t)report->cpu_count * 1000;
+    int64_t quota_millis = own_cpu_quota(machine);
+    if (quota_millis)
+        report->cpu_millis = MIN(report->cpu_millis, quota_millis);
+}

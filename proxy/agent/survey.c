@@ -1,0 +1,262 @@
+#include "proxy/agent/survey.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "lib/base/hash.h"
+#include "proxy/agent/files.h"
+
+enum {
+    LIST_EVERY_MS = 2000,
+    EXAMINE_US_PER_MS = 1, /* the dear readings get a thousandth of a core */
+    EXAMINE_BURST_US = 20000,
+};
+
+struct survey {
+    struct watch *watch;
+    struct buf scratch;
+    struct process_status own;
+    int64_t page_bytes;
+    int64_t ticks_per_second;
+    int64_t last_pid;
+    int64_t listed_ms;
+    int64_t credit_us;
+    int64_t credited_ms;
+};
+
+static int64_t clock_us(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+int64_t clock_boot_ms(void)
+{
+    return clock_us(CLOCK_BOOTTIME) / 1000;
+}
+
+struct survey *survey_open(struct watch *watch, struct error *err)
+{
+    struct survey *survey = xcalloc(1, sizeof *survey);
+    survey->watch = watch;
+    survey->page_bytes = sysconf(_SC_PAGESIZE);
+    survey->ticks_per_second = sysconf(_SC_CLK_TCK);
+    if (kernel_status(file_read(&survey->scratch, "/proc/self/status"), &survey->own) &&
+        !survey->own.nested)
+        return survey;
+    error_set(err, "/proc is missing, or is that of another pid namespace; mount the agent's own, "
+                   "and run it in the same namespace as the workers");
+    survey_close(survey);
+    return NULL;
+}
+
+void survey_close(struct survey *survey)
+{
+    if (survey)
+        buf_free(&survey->scratch);
+    free(survey);
+}
+
+/* A namespace's number is used again once it has ended; its first process's start is not. */
+int64_t survey_space(struct survey *survey)
+{
+    struct stat namespace = { 0 };
+    struct process_stat first = { 0 };
+    (void)stat("/proc/self/ns/pid", &namespace);
+    kernel_stat(file_read(&survey->scratch, "/proc/1/stat"), &first);
+    file_read(&survey->scratch, "/proc/sys/kernel/random/boot_id");
+    buf_printf(&survey->scratch, "%ju %" PRId64, (uintmax_t) namespace.st_ino, first.start_ticks);
+    return record_digest(hash_add(HASH_START, buf_span(&survey->scratch)));
+}
+
+static struct span read_of(struct survey *survey, int64_t pid, const char *name)
+{
+    return file_read(&survey->scratch, "/proc/%" PRId64 "/%s", pid, name);
+}
+
+static bool read_stat(struct survey *survey, int64_t pid, struct process_stat *stat,
+                      int64_t *start_ms)
+{
+    if (!kernel_stat(read_of(survey, pid, "stat"), stat))
+        return false;
+    *start_ms = stat->start_ticks * 1000 / survey->ticks_per_second;
+    return true;
+}
+
+static struct process *look_at(struct survey *survey, int64_t pid)
+{
+    struct process_stat stat;
+    int64_t start_ms = 0;
+    if (!read_stat(survey, pid, &stat, &start_ms))
+        stat = (struct process_stat){ .ended = true };
+    return census_note(&survey->watch->census, pid, &stat, start_ms);
+}
+
+static void end_between(struct census *census, size_t *at, int64_t after_pid, int64_t before_pid)
+{
+    for (; *at < census->count && census->items[*at]->pid < before_pid; ++*at)
+        census->items[*at]->ended |= census->items[*at]->pid > after_pid;
+}
+
+/* /proc lists pids in ascending order, as the census does. */
+static void list_processes(struct survey *survey)
+{
+    DIR *proc = opendir("/proc");
+    if (!proc)
+        return;
+    struct census *census = &survey->watch->census;
+    size_t at = 0;
+    int64_t previous = 0, pid;
+    for (const struct dirent *entry; (entry = readdir(proc));) {
+        if (!span_to_int(span_of(entry->d_name), &pid))
+            continue;
+        end_between(census, &at, previous, pid);
+        previous = pid;
+        struct process *process = census_find(census, pid);
+        if (!process || process->inode != entry->d_ino)
+            process = look_at(survey, pid);
+        if (process)
+            process->inode = entry->d_ino;
+    }
+    end_between(census, &at, previous, INT64_MAX);
+    closedir(proc);
+}
+
+/* The last field of loadavg is the pid given out last: while it stands, no process is new. */
+static bool list_is_due(struct survey *survey, int64_t now_ms)
+{
+    const char *field = strrchr(file_read(&survey->scratch, "/proc/loadavg").data, ' ');
+    int64_t last_pid = field ? strtoll(field, NULL, 10) : 0;
+    if (last_pid && last_pid == survey->last_pid && now_ms - survey->listed_ms < LIST_EVERY_MS)
+        return false;
+    survey->last_pid = last_pid;
+    survey->listed_ms = now_ms;
+    return true;
+}
+
+/* Missing from the census is no proof, since hidepid or a failed read has the same effect. */
+static bool surely_ended(struct survey *survey, const struct watched_worker *worker)
+{
+    struct process_stat stat;
+    int64_t start_ms;
+    if (read_stat(survey, worker->order.pid, &stat, &start_ms))
+        return stat.ended || start_ms != worker->start_ms;
+    return worker->order.pid > 0 && worker->order.pid <= INT32_MAX &&
+           kill((pid_t)worker->order.pid, 0) != 0 && errno == ESRCH;
+}
+
+static void check_worker(struct survey *survey, struct watched_worker *worker)
+{
+    int64_t pid = worker->order.pid;
+    struct process_status status;
+    if (worker->sighting == WORKER_ALIVE && !census_find(&survey->watch->census, pid) &&
+        !surely_ended(survey, worker))
+        worker->sighting = WORKER_UNSEEN;
+    if (watch_candidate(survey->watch, worker) &&
+        kernel_status(read_of(survey, pid, "status"), &status))
+        watch_verify(survey->watch, worker, &status, read_of(survey, pid, "cmdline"), &survey->own);
+}
+
+/* A pool child that has outlived its worker may end unreaped; a task's fork may be about to run
+ * another program, or be left by its parent. Neither would show in the list. */
+static bool may_change(const struct process *process)
+{
+    if (process->worker_pid)
+        return !process->root;
+    return process->root && process->root != process && process->inherited_bytes;
+}
+
+void survey_processes(struct survey *survey)
+{
+    struct watch *watch = survey->watch;
+    int64_t now_ms = clock_boot_ms();
+    if (list_is_due(survey, now_ms))
+        list_processes(survey);
+    for (size_t i = 0; i < watch->census.count; i++)
+        if (!watch->census.items[i]->ended && may_change(watch->census.items[i]))
+            look_at(survey, watch->census.items[i]->pid);
+    for (size_t i = 0; i < watch->worker_count; i++)
+        check_worker(survey, &watch->workers[i]);
+    watch_link(watch, now_ms);
+}
+
+static void examine_some(struct survey *survey)
+{
+    int64_t now_ms = clock_boot_ms();
+    survey->credit_us = MIN(survey->credit_us + (now_ms - survey->credited_ms) * EXAMINE_US_PER_MS,
+                            EXAMINE_BURST_US);
+    survey->credited_ms = now_ms;
+    struct process *process;
+    while (survey->credit_us > 0 &&
+           (process = census_next_to_examine(&survey->watch->census, now_ms))) {
+        int64_t before_us = clock_us(CLOCK_THREAD_CPUTIME_ID);
+        int64_t bytes;
+        if (!kernel_inherited(read_of(survey, process->pid, "smaps_rollup"), &bytes))
+            bytes = 0;
+        process->inherited_bytes = MIN(bytes, process->anonymous_bytes);
+        process->examined_ms = now_ms;
+        survey->credit_us -= clock_us(CLOCK_THREAD_CPUTIME_ID) - before_us;
+    }
+}
+
+void survey_memory(struct survey *survey)
+{
+    struct census *census = &survey->watch->census;
+    bool some_ended = false;
+    for (size_t i = 0; i < census->count; i++) {
+        struct process *process = census->items[i];
+        if (!process->root || process->ended)
+            continue;
+        int64_t resident = 0, anonymous = 0;
+        kernel_statm(read_of(survey, process->pid, "statm"), &resident, &anonymous);
+        process_measure(process, resident * survey->page_bytes, anonymous * survey->page_bytes);
+        if (!resident)
+            some_ended |= look_at(survey, process->pid) != process;
+    }
+    if (some_ended)
+        survey_processes(survey);
+    examine_some(survey);
+    watch_total(survey->watch);
+}
+
+bool survey_confirm(struct survey *survey, const struct process *process)
+{
+    struct process_stat stat;
+    int64_t start_ms;
+    return read_stat(survey, process->pid, &stat, &start_ms) && start_ms == process->start_ms;
+}
+
+/* A pidfd that is opened before the check cannot come to mean another process after it. */
+static bool kill_process(struct survey *survey, const struct process *process)
+{
+    int pidfd = (int)syscall(SYS_pidfd_open, (pid_t)process->pid, 0);
+    int cause = ESRCH;
+    if (survey_confirm(survey, process)) {
+        long result = pidfd >= 0 ? syscall(SYS_pidfd_send_signal, pidfd, SIGKILL, NULL, 0)
+                                 : kill((pid_t)process->pid, SIGKILL);
+        cause = result == 0 ? 0 : errno;
+    }
+    if (pidfd >= 0)
+        close(pidfd);
+    errno = cause;
+    return cause == 0;
+}
+
+bool survey_kill(struct survey *survey, const struct watched_task *task)
+{
+    if (!kill_process(survey, task->child))
+        return false;
+    const struct census *census = &survey->watch->census;
+    for (size_t i = 0; i < census->count; i++)
+        if (census->items[i]->root == task->child && census->items[i] != task->child)
+            kill_process(survey, census->items[i]);
+    return true;
+}

@@ -1,0 +1,58 @@
+/* What agents and the scheduler read from Redis, and what an agent reads from the kernel. */
+#include "lib/agent/journal.h"
+#include "lib/agent/policy.h"
+#include "lib/agent/sizes.h"
+
+static void obey(struct span text)
+{
+    struct watch watch = { 0 };
+    for (int64_t pid = 1; pid < 5; pid++)
+        census_note(&watch.census, pid,
+                    &(struct process_stat){ .parent_pid = pid / 2, .forked = true }, pid);
+    journal_restore_workers(&watch, 1, text);
+
+    struct orders orders;
+    struct error err;
+    if (orders_parse(text, &orders, &err))
+        watch_order(&watch, &orders, 1000);
+    struct process_status status = { 0 };
+    for (size_t i = 0; i < watch.worker_count; i++)
+        watch_verify(&watch, &watch.workers[i], &status, span_of("celery"), &status);
+    watch_link(&watch, 1000);
+    journal_restore_homes(&watch, 1, text);
+    watch_total(&watch);
+    policy_victim(&watch, &(struct host_memory){ 0 }, 1000);
+    orders_free(&orders);
+    watch_free(&watch);
+}
+
+static void read_as_kernel_file(struct span text)
+{
+    int64_t first, second;
+    struct buf dir = { 0 };
+    kernel_stat(text, &(struct process_stat){ 0 });
+    kernel_status(text, &(struct process_status){ 0 });
+    kernel_statm(text, &first, &second);
+    kernel_inherited(text, &first);
+    kernel_pressure(text);
+    kernel_cpu_quota(text);
+    kernel_cgroup_available(1, 1, text);
+    kernel_cgroup_dir(text, text, "cpu", &dir);
+    buf_free(&dir);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct span text = { (const char *)data, size };
+    struct report report = { 0 };
+    struct error err;
+    report_parse(text, &report, &err);
+    report_free(&report);
+
+    struct task_size learned;
+    if (task_size_decode(text, &learned))
+        task_size_suggest(&learned);
+    obey(text);
+    read_as_kernel_file(text);
+    return 0;
+}

@@ -1,0 +1,119 @@
+#include "lib/agent/orders.h"
+#include "lib/agent/report.h"
+#include "lib/base/units.h"
+#include "tests/unit/unit.h"
+
+static void write_orders(struct buf *message, size_t task_count)
+{
+    struct ordered_worker worker = { 7, 4211, 1000, true, "w1@alpha" };
+    struct ordered_task task = { 9, 7, 4212, 3, 5 * GIB, 1500, 200, true, .id = "a\tb\ntask\t1" };
+    cores_add(&task.cores, 2);
+    cores_add(&task.cores, 3);
+    struct buf body = { 0 };
+    orders_put_host(&body, 11, true);
+    orders_put_worker(&body, &worker);
+    for (size_t i = 0; i < task_count; i++)
+        orders_put_task(&body, &task);
+    orders_seal(buf_span(&body), 5000, message);
+    buf_free(&body);
+}
+
+START_TEST(orders_arrive_whole_and_an_id_cannot_forge_a_line)
+{
+    struct buf message = { 0 };
+    write_orders(&message, 1);
+    buf_add_text(&message, "\tnewer field\nnewer line\t1");
+    struct orders orders;
+    struct error err;
+    ck_assert(orders_parse(buf_span(&message), &orders, &err));
+    ck_assert(orders.sent_ms == 5000 && orders.topology_digest == 11 && orders.kill_over_request);
+    ck_assert(orders.worker_count == 1 && orders.workers[0].pid == 4211);
+    ck_assert(orders.workers[0].has_pool && orders.workers[0].started_ms == 1000);
+    ck_assert_uint_eq(orders.task_count, 1);
+    const struct ordered_task *task = &orders.tasks[0];
+    ck_assert(task->key == 9 && task->worker_key == 7 && task->pid == 4212 && task->kind == 3);
+    ck_assert(task->memory_bytes == 5 * GIB && task->cpu_limit_millis == 1500);
+    ck_assert(task->cpu_weight == 200 && task->learning && task->cores.words[0] == 12);
+    ck_assert_str_eq(task->id, "a\\x09b\\x0atask\\x091");
+    orders_free(&orders);
+    buf_free(&message);
+}
+
+START_TEST(orders_are_bounded)
+{
+    struct buf message = { 0 };
+    write_orders(&message, MAX_AGENT_TASKS + (size_t)_i);
+    struct orders orders;
+    struct error err;
+    ck_assert_int_eq(orders_parse(buf_span(&message), &orders, &err), _i == 0);
+    orders_free(&orders);
+    buf_free(&message);
+}
+
+START_TEST(a_report_arrives_whole_and_may_be_cut_anywhere)
+{
+    struct host_cpu cpus[] = { { 0, 0, 0 }, { 5, 1, 1 } };
+    struct reported_worker worker = { 7, WORKER_GONE, true, 40 };
+    struct reported_task task = { 9, 100, 200, 300, 400 };
+    struct report sent = { "alpha",
+                           1,
+                           2,
+                           { 32 * GIB, 7 * GIB, 15 },
+                           GIB,
+                           8000,
+                           true,
+                           3,
+                           cpus,
+                           2,
+                           &worker,
+                           1,
+                           &task,
+                           1,
+                           "no \"cgroup\"" };
+    struct buf message = { 0 }, again = { 0 };
+    report_encode(&sent, &message);
+
+    struct report report = { 0 };
+    struct error err;
+    for (size_t len = 0; len < message.len; len++)
+        report_parse((struct span){ message.data, len }, &report, &err);
+    ck_assert(report_parse(buf_span(&message), &report, &err));
+    ck_assert(report.memory.available_bytes == 7 * GIB && report.cpus[1].id == 5);
+    ck_assert(report.workers[0].sighting == WORKER_GONE && report.tasks[0].peak_bytes == 200);
+    report_encode(&report, &again);
+    ck_assert_str_eq(buf_text(&again), buf_text(&message));
+    report_free(&report);
+    buf_free(&message);
+    buf_free(&again);
+}
+
+#define HEAD "report\t1\t1\t2\t100\t50\t0\t0\t2000\t0\t3\talpha\n"
+
+static const char *const bad_reports[][2] = {
+    { "", "does not start with" },
+    { "report\t2\t1", "version 2, not 1" },
+    { "report\t1\t1\t2\t0\t50\t0\t0\t2000\t0\t3\talpha", "first line" },
+    { "report\t1\t1\t2\t100\t-5\t0\t0\t2000\t0\t3\talpha", "first line" },
+    { "report\t1\t1\t2\t100\t50\t0\t0\t2000\t0\t3", "first line" },
+    { HEAD "cpu\t1024\t0\t0", "\"cpu\" line" },
+    { HEAD "cpu\t1\t0\t0\ncpu\t1\t0\t0", "\"cpu\" line" },
+    { HEAD "worker\t1\t3\t0\t0", "\"worker\" line" },
+    { HEAD "task\t1\t999999999999999999\t0\t0\t0", "\"task\" line" },
+};
+
+START_TEST(a_bad_report_is_refused)
+{
+    struct report report = { 0 };
+    struct error err;
+    ck_assert(!report_parse(span_of(bad_reports[_i][0]), &report, &err));
+    ck_assert_msg(strstr(err.text, bad_reports[_i][1]), "%s", err.text);
+    report_free(&report);
+}
+
+void unit_add_tests(TCase *tests)
+{
+    tcase_add_test(tests, orders_arrive_whole_and_an_id_cannot_forge_a_line);
+    tcase_add_loop_test(tests, orders_are_bounded, 0, 2);
+    tcase_add_test(tests, a_report_arrives_whole_and_may_be_cut_anywhere);
+    tcase_add_loop_test(tests, a_bad_report_is_refused, 0, COUNT_OF(bad_reports));
+}

@@ -1,0 +1,273 @@
+/* The census, the watch, its policy and its journal, on an imaginary host. */
+#include "lib/agent/journal.h"
+#include "lib/agent/policy.h"
+#include "lib/base/units.h"
+#include "tests/unit/unit.h"
+
+#define NOW_MS INT64_C(10000000)
+#define BORN_MS (NOW_MS - 60000)
+
+/* The scheduler's clock has nothing to do with the host's. */
+#define SENT_MS INT64_C(1700000000000)
+
+enum {
+    MAIN = 100,
+    CHILD = 101,
+    OTHER_CHILD = 102
+};
+
+static struct watch watch;
+static struct ordered_worker workers[2];
+static struct ordered_task tasks[2];
+static struct process_status worker_status;
+static const char *cmdline;
+
+static struct process *spawn(int64_t pid, int64_t parent_pid, int64_t start_ms, bool forked)
+{
+    struct process_stat stat = { .parent_pid = parent_pid, .forked = forked };
+    return census_note(&watch.census, pid, &stat, start_ms);
+}
+
+static void end(int64_t pid)
+{
+    census_note(&watch.census, pid, &(struct process_stat){ .ended = true }, 0);
+    watch_link(&watch, NOW_MS);
+}
+
+static struct process *find(int64_t pid)
+{
+    return census_find(&watch.census, pid);
+}
+
+static void use(int64_t pid, int64_t mib)
+{
+    process_measure(find(pid), mib * MIB, mib * MIB);
+    watch_total(&watch);
+}
+
+static void verify(void)
+{
+    for (size_t i = 0; i < watch.worker_count; i++)
+        watch_verify(&watch, &watch.workers[i], &worker_status, span_of(cmdline),
+                     &(struct process_status){ .effective_uid = 1000 });
+    watch_link(&watch, NOW_MS);
+}
+
+static void order(size_t worker_count, size_t task_count)
+{
+    struct orders orders = { SENT_MS, 1, 1, true, workers, worker_count, tasks, task_count };
+    watch_order(&watch, &orders, NOW_MS);
+    verify();
+}
+
+static void start_pool(void)
+{
+    spawn(MAIN, 1, BORN_MS, false);
+    spawn(CHILD, MAIN, BORN_MS + 2000, true);
+    spawn(OTHER_CHILD, MAIN, BORN_MS + 2000, true);
+}
+
+static void set_up(void)
+{
+    worker_status = (struct process_status){ .uid = 1000, .effective_uid = 1000 };
+    cmdline = "/usr/bin/python3 -m celery";
+    workers[0] = (struct ordered_worker){ 1, MAIN, SENT_MS - 59000, true, "w1@alpha" };
+    workers[1] = (struct ordered_worker){ 2, MAIN, SENT_MS - 50000, true, "w2@alpha" };
+    tasks[0] = (struct ordered_task){ 11, 1, CHILD, .kind = 5, .memory_bytes = 100 * MIB };
+    tasks[1] = (struct ordered_task){ 12, 1, OTHER_CHILD, .kind = 6, .memory_bytes = 4 * GIB };
+    start_pool();
+}
+
+static void tear_down(void)
+{
+    watch_free(&watch);
+}
+
+START_TEST(a_process_that_merely_has_the_pid_is_neither_touched_nor_called_gone)
+{
+    if (_i == 0)
+        workers[0].started_ms = SENT_MS - 70000; /* the pid has been used again */
+    else if (_i == 1)
+        spawn(MAIN, 0, 1, false); /* far older */
+    else if (_i == 2)
+        worker_status.nested = true;
+    else if (_i == 3)
+        cmdline = "/sbin/init";
+    else if (_i == 4)
+        workers[0].started_ms = 0;
+    order(_i == 5 ? 2 : 1, 1);
+    ck_assert(!watch.tasks[0].child && !find(CHILD)->root);
+    end(MAIN);
+    ck_assert_int_eq(watch.workers[0].sighting, WORKER_UNSEEN);
+}
+
+START_TEST(a_worker_is_gone_once_its_pool_has_gone_too)
+{
+    order(1, 1);
+    ck_assert(watch.workers[0].sighting == WORKER_ALIVE && watch.workers[0].in_reach);
+    end(MAIN);
+    end(CHILD);
+    ck_assert_int_eq(watch.workers[0].sighting, WORKER_ALIVE);
+    spawn(MAIN, 1, NOW_MS, false);
+    end(OTHER_CHILD);
+    workers[0].started_ms += 900;
+    order(1, 1);
+    ck_assert_int_eq(watch.workers[0].sighting, WORKER_GONE);
+}
+
+START_TEST(another_users_worker_is_out_of_reach)
+{
+    worker_status.uid = worker_status.effective_uid = 33;
+    order(1, 0);
+    ck_assert(watch.workers[0].sighting == WORKER_ALIVE && !watch.workers[0].in_reach);
+}
+
+START_TEST(a_task_is_only_ever_a_pool_child_of_its_worker)
+{
+    spawn(200, 1, NOW_MS, true);
+    spawn(201, CHILD, NOW_MS, true);
+    spawn(202, MAIN, NOW_MS, false);
+    tasks[0].pid = (int64_t[]){ MAIN, 200, 201, 202 }[_i];
+    order(1, 2);
+    ck_assert(!watch.tasks[0].child && watch.tasks[1].child == find(OTHER_CHILD));
+    spawn(OTHER_CHILD, MAIN, NOW_MS, true);
+    watch_link(&watch, NOW_MS);
+    ck_assert(!watch.tasks[1].child);
+}
+
+START_TEST(a_tree_counts_shared_pages_once)
+{
+    order(1, 1);
+    use(MAIN, 40);
+    use(CHILD, 40);
+    use(CHILD, 1040);
+    spawn(300, CHILD, NOW_MS, true);
+    spawn(50, 300, NOW_MS, false);
+    watch_link(&watch, NOW_MS);
+    use(300, 1050);
+    use(50, 7);
+    ck_assert_int_eq(watch.tasks[0].figures.used_bytes, 1017 * MIB);
+
+    find(OTHER_CHILD)->examined_ms = NOW_MS;
+    ck_assert_ptr_eq(census_next_to_examine(&watch.census, NOW_MS), find(300));
+    find(300)->examined_ms = NOW_MS;
+    ck_assert_ptr_null(census_next_to_examine(&watch.census, NOW_MS));
+
+    end(300);
+    watch_total(&watch);
+    ck_assert_int_eq(watch.tasks[0].figures.used_bytes, 1000 * MIB);
+    ck_assert_int_eq(watch.tasks[0].figures.peak_bytes, 1017 * MIB);
+}
+
+START_TEST(what_a_task_leaves_is_idle_and_no_part_of_another_kinds_peak)
+{
+    order(1, 1);
+    use(CHILD, 3000);
+    order(1, 0);
+    watch_total(&watch);
+    ck_assert_int_eq(watch.idle_bytes, 3000 * MIB);
+
+    tasks[0].key++;
+    tasks[0].kind += _i;
+    order(1, 1);
+    use(CHILD, 3050);
+    ck_assert_int_eq(watch.idle_bytes, 0);
+    ck_assert_int_eq(watch.tasks[0].figures.peak_bytes, (_i ? 50 : 3050) * MIB);
+}
+
+START_TEST(a_worker_with_no_pool_reports_its_growth)
+{
+    workers[0].has_pool = false;
+    order(1, 1);
+    use(MAIN, 40);
+    use(MAIN, 540);
+    ck_assert(!watch.tasks[0].child && !find(CHILD)->is_pool_child);
+    ck_assert(watch.workers[0].grown_bytes == 500 * MIB && watch.idle_bytes == 0);
+}
+
+START_TEST(the_victim_is_furthest_over_its_request_and_not_the_largest)
+{
+    order(1, 2);
+    use(CHILD, 600);
+    use(OTHER_CHILD, 4200);
+    struct host_memory ample = { 8 * GIB, GIB, 0 }, scarce = { 8 * GIB, 300 * MIB, 0 };
+    ck_assert_ptr_null(policy_victim(&watch, &ample, NOW_MS));
+    ck_assert_int_eq(policy_pause_ms(&watch, &ample, NOW_MS), CLOSE_WATCH_MS);
+    ck_assert_ptr_null(policy_victim(&watch, &scarce, NOW_MS + 6000));
+    ck_assert_ptr_eq(policy_victim(&watch, &scarce, NOW_MS), &watch.tasks[0]);
+
+    watch.kill_over_request = false;
+    ck_assert_ptr_null(policy_victim(&watch, &scarce, NOW_MS));
+    ck_assert_int_eq(policy_pause_ms(&watch, &scarce, NOW_MS), REPORT_EVERY_MS);
+    watch.kill_over_request = true;
+
+    watch.tasks[0].figures.killed_at_bytes = 1;
+    ck_assert_ptr_null(policy_victim(&watch, &scarce, NOW_MS));
+    end(CHILD);
+    ck_assert_ptr_eq(policy_victim(&watch, &scarce, NOW_MS), &watch.tasks[1]);
+    use(OTHER_CHILD, 4000);
+    ck_assert_ptr_null(policy_victim(&watch, &scarce, NOW_MS));
+}
+
+static void confine(int64_t pid, uint64_t home)
+{
+    find(pid)->confinement = xcalloc(1, sizeof(struct confinement));
+    find(pid)->confinement->home.words[0] = home;
+}
+
+static uint64_t cores_for(int64_t pid)
+{
+    struct cores reserved = policy_reserved_cores(&watch), offered = { { 0xf } };
+    return policy_cores(find(pid), &reserved, &offered).words[0];
+}
+
+START_TEST(others_leave_pinned_cores_and_come_back)
+{
+    tasks[0].cores.words[0] = 0xc;
+    order(1, 1);
+    confine(CHILD, 0xf);
+    confine(OTHER_CHILD, _i ? 0x8 : 0xe);
+    ck_assert(cores_for(CHILD) == 0xc && cores_for(OTHER_CHILD) == (_i ? 0x3 : 0x2));
+    order(1, 0);
+    ck_assert(cores_for(CHILD) == 0xf && cores_for(OTHER_CHILD) == (_i ? 0x8 : 0xe));
+}
+
+START_TEST(a_journal_holds_only_in_its_own_space)
+{
+    bool same_space = _i & 1, died = _i & 2;
+    order(1, 0);
+    confine(CHILD, 0x6);
+    struct buf journal = { 0 };
+    journal_encode(&watch, 77, &journal);
+    watch_free(&watch);
+
+    if (!died)
+        start_pool();
+    journal_restore_workers(&watch, same_space ? 77 : 78, buf_span(&journal));
+    verify();
+    journal_restore_homes(&watch, same_space ? 77 : 78, buf_span(&journal));
+    order(1, 0);
+    if (died)
+        ck_assert_int_eq(watch.workers[0].sighting, same_space ? WORKER_GONE : WORKER_UNSEEN);
+    else if (same_space)
+        ck_assert_uint_eq(cores_for(CHILD), 0x6);
+    else
+        ck_assert_ptr_null(find(CHILD)->confinement);
+    buf_free(&journal);
+}
+
+void unit_add_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, set_up, tear_down);
+    tcase_add_loop_test(tests, a_process_that_merely_has_the_pid_is_neither_touched_nor_called_gone,
+                        0, 6);
+    tcase_add_test(tests, a_worker_is_gone_once_its_pool_has_gone_too);
+    tcase_add_test(tests, another_users_worker_is_out_of_reach);
+    tcase_add_loop_test(tests, a_task_is_only_ever_a_pool_child_of_its_worker, 0, 4);
+    tcase_add_test(tests, a_tree_counts_shared_pages_once);
+    tcase_add_loop_test(tests, what_a_task_leaves_is_idle_and_no_part_of_another_kinds_peak, 0, 2);
+    tcase_add_test(tests, a_worker_with_no_pool_reports_its_growth);
+    tcase_add_test(tests, the_victim_is_furthest_over_its_request_and_not_the_largest);
+    tcase_add_loop_test(tests, others_leave_pinned_cores_and_come_back, 0, 2);
+    tcase_add_loop_test(tests, a_journal_holds_only_in_its_own_space, 0, 4);
+}
