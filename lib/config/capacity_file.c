@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "lib/base/words.h"
+#include "lib/config/warn.h"
 
 bool capacity_check(const struct ini_section *section, const struct capacity *capacity,
                     struct error *err)
@@ -24,36 +25,47 @@ static const char *first_in_both(const struct strings *a, const struct strings *
 static bool check_claims(const struct config *config, const struct ini_section *section,
                          const struct host_file *host, struct error *err)
 {
-    const char *key = host->workers.count ? "workers" : "hostnames";
-    if (host->workers.count && host->hostnames.count)
-        return ini_fail(section, "hostnames", err,
-                        "workers makes one host of many names, and hostnames a host of each; "
-                        "keep one");
     for (size_t i = 0; i < host->hostnames.count; i++)
         if (strchr(host->hostnames.items[i], '@'))
-            return ini_fail(section, key, err,
+            return ini_fail(section, "hostnames", err,
                             "hostnames match what follows the @; write that alone");
     for (size_t i = 0; i < config->host_count; i++) {
         const struct host_file *other = &config->hosts[i];
-        const char *glob = host->workers.count ? first_in_both(&host->workers, &other->workers)
-                                               : first_in_both(&host->hostnames, &other->hostnames);
+        const char *worker = first_in_both(&host->workers, &other->workers);
+        const char *glob = worker ? worker : first_in_both(&host->hostnames, &other->hostnames);
         if (glob)
-            return ini_fail(section, key, err, "%s is also in %s.conf; keep it in one file",
+            return ini_fail(section, worker ? "workers" : "hostnames", err,
+                            "%s is also in %s.conf; keep it in one file",
                             word_quote(span_of(glob)).text, other->name);
     }
     return true;
 }
 
-static bool read_host(const struct config *config, const struct ini *ini,
-                      environment_lookup *environment, struct host_file *host, struct error *err)
+static void warn_of_doubts(struct config *config, const struct ini_section *section,
+                           const struct host_file *host)
+{
+    if (host->workers.count && host->hostnames.count)
+        config_warn(config, section, "hostnames",
+                    "workers share this one host, while each of hostnames is a host of its own; "
+                    "two files would be clearer");
+    for (size_t i = 0; i < host->workers.count; i++)
+        if (!strpbrk(host->workers.items[i], "@*"))
+            config_warn(config, section, "workers",
+                        "workers are whole names, such as celery@alpha; write *@HOST or NAME@*");
+}
+
+static bool read_host(struct config *config, const struct ini *ini, environment_lookup *environment,
+                      struct host_file *host, struct error *err)
 {
     const struct ini_section *section = &ini->sections[0];
     if (ini->section_count > 1)
         return ini_fail(&ini->sections[1], NULL, err,
                         "a capacity file has no sections, and its name is the host's; "
                         "remove this line");
-    return settings_read(host_settings, section, environment, host, err) &&
-           capacity_check(section, &host->capacity, err) &&
+    if (!settings_read(host_settings, section, environment, host, err))
+        return false;
+    warn_of_doubts(config, section, host);
+    return capacity_check(section, &host->capacity, err) &&
            check_claims(config, section, host, err);
 }
 

@@ -28,9 +28,15 @@ struct host_file {
     char *name;
     struct capacity capacity;
     struct strings workers;
-    struct strings hostnames; /* if any, the file is no host itself, but a pattern for hosts */
+    struct strings hostnames; /* each name that matches is a host of its own */
     bool kill_over_request;   /* the agent may end a task when memory is about to run out */
 };
+
+/* False for a file that is only a pattern for other hosts. */
+static inline bool host_file_is_host(const struct host_file *file)
+{
+    return file->hostnames.count == 0 || file->workers.count > 0;
+}
 
 /* [task GLOB] or [queue NAME] */
 struct rule {

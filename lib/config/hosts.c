@@ -40,7 +40,7 @@ static size_t lower_bound(const struct config *config, const char *name)
 static const struct host_file *host_at(const struct config *config, size_t index, const char *name,
                                        size_t len)
 {
-    bool found = index < config->host_count && config->hosts[index].hostnames.count == 0 &&
+    bool found = index < config->host_count && host_file_is_host(&config->hosts[index]) &&
                  strncasecmp(config->hosts[index].name, name, len) == 0;
     return found ? &config->hosts[index] : NULL;
 }
