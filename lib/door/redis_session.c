@@ -221,8 +221,9 @@ static void follow(struct redis_session *session, const struct redis_command *co
     struct resp_words words = command->arguments;
     int64_t number = (int64_t)words.left;
     struct span word;
-    if (kind == EXPECT_SELECT && !(resp_next_word(&words, &word) && resp_to_int(word, &number)))
-        number = -1;
+    if (kind == EXPECT_SELECT &&
+        !(resp_next_word(&words, &word) && resp_to_int(word, &number) && number >= 0))
+        kind = EXPECT_NOTHING;
     send_command(session, command->bytes, kind, number);
     if (kind == EXPECT_ANYTHING)
         session->flow = FLOW_BLIND;

@@ -26,23 +26,13 @@ struct sentinel {
     struct error why;
 };
 
-static char *copy_or_null(const char *text)
-{
-    return text ? xstrdup(text) : NULL;
-}
-
 static struct url master_url_of(const struct url *url)
 {
-    struct url master = {
-        .kind = URL_REDIS,
-        .address_count = 1,
-        .user = copy_or_null(url->user),
-        .password = copy_or_null(url->password),
-        .tls = url->tls,
-    };
-    master.tls.ca_file = copy_or_null(url->tls.ca_file);
-    master.tls.cert_file = copy_or_null(url->tls.cert_file);
-    master.tls.key_file = copy_or_null(url->tls.key_file);
+    struct url master;
+    url_copy(&master, url);
+    master.kind = URL_REDIS;
+    master.addresses[0] = (struct address){ 0 };
+    master.address_count = 1;
     return master;
 }
 

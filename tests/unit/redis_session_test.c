@@ -1,0 +1,282 @@
+/* Each test is a conversation, held once byte by byte and once in whole turns. */
+#include <stdlib.h>
+
+#include "lib/wire/resp_command.h"
+#include "tests/unit/redis_stage.h"
+#include "tests/unit/unit.h"
+
+#define TASK(headers)                                                                             \
+    "{\"body\":\"[[],{},{}]\",\"content-type\":\"application/json\",\"headers\":{\"task\":\"t\"," \
+    "\"id\":\"x\"," headers "},\"properties\":{\"delivery_tag\":\"1\",\"delivery_info\":"         \
+    "{\"exchange\":\"\",\"routing_key\":\"celery\"}}}"
+#define GOOD TASK("\"request_memory\":\"1G\"")
+#define BAD TASK("\"request_memory\":\"lots\"")
+#define QUOTED(task) "'" task "'"
+
+static struct stage stage;
+static struct config *config;
+static size_t step;
+
+static void begin(int run, const char *settings, bool hides_remote_peer)
+{
+    step = run ? SIZE_MAX : 1;
+    config = stage_config(settings);
+    stage_open(&stage, config, hides_remote_peer);
+}
+
+static void finish(void)
+{
+    stage_close(&stage);
+    config_free(config);
+}
+
+/* Lines of inline commands, as arrays. */
+static char *arrays_of(const char *lines)
+{
+    struct buf arrays = { 0 };
+    struct error err;
+    for (size_t at = 0; *lines; lines += at) {
+        at = 0;
+        ck_assert(resp_read_inline(span_of(lines), &at, &arrays, &err) == RESP_DONE);
+    }
+    return buf_take(&arrays);
+}
+
+static void client_says(const char *lines)
+{
+    char *arrays = arrays_of(lines);
+    stage_from_client(&stage, span_of(arrays), step);
+    free(arrays);
+}
+
+static void broker_says(const char *replies)
+{
+    stage_from_broker(&stage, span_of(replies), step);
+}
+
+#define expect(field, text)                             \
+    do {                                                \
+        ck_assert_str_eq(buf_text(&stage.field), text); \
+        buf_truncate(&stage.field, 0);                  \
+    } while (0)
+
+#define broker_gets(lines)               \
+    do {                                 \
+        char *arrays = arrays_of(lines); \
+        expect(broker, arrays);          \
+        free(arrays);                    \
+    } while (0)
+
+static void passes(const char *lines, const char *replies)
+{
+    client_says(lines);
+    broker_gets(lines);
+    broker_says(replies);
+    expect(client, replies);
+}
+
+static void broker_gets_refusal(const char *words)
+{
+    ck_assert_ptr_nonnull(strstr(buf_text(&stage.broker), "ERR headroom: "));
+    ck_assert_ptr_nonnull(strstr(buf_text(&stage.broker), words));
+    ck_assert_ptr_null(strstr(buf_text(&stage.broker), "LPUSH"));
+    buf_truncate(&stage.broker, 0);
+}
+
+START_TEST(a_publish_is_diverted_and_reported_once_redis_has_it)
+{
+    begin(_i, "", false);
+    client_says("lpush celery " QUOTED(GOOD) "\nLPUSH \"celery\\x06\\x163\" junk\n");
+    broker_gets("lpush headroom.inbox.celery " QUOTED(
+        GOOD) "\n"
+              "LPUSH \"headroom.inbox.celery\\x06\\x163\" junk\n");
+    expect(hooks, "");
+    broker_says(":1\r\n-OOM full\r\n");
+    expect(hooks, "diverted celery;");
+    expect(client, ":1\r\n-OOM full\r\n");
+    passes("RPUSH celery a\nLPUSH other a\nLPUSH celery\nLLEN celery a\n",
+           ":1\r\n:1\r\n-E\r\n-E\r\n");
+    expect(hooks, "");
+}
+
+START_TEST(only_an_outside_caller_is_refused_and_counted_only_after_a_login)
+{
+    begin(_i, "", false);
+    client_says("LPUSH celery " QUOTED(BAD) "\n");
+    broker_gets("PING\n");
+    broker_says("-NOAUTH no\r\n");
+    broker_gets_refusal("lots");
+    broker_says("-NOAUTH no\r\n");
+    expect(client, "-NOAUTH no\r\n");
+    expect(hooks, "");
+
+    passes("AUTH secret\n", "+OK\r\n");
+    client_says("LPUSH celery " QUOTED(TASK("\"request_role\":\"nobody\"")) "\n");
+    broker_gets_refusal("nobody");
+    client_says("LPUSH celery " QUOTED(TASK("\"request_shared\":\"FOO\"")) "\n");
+    broker_gets_refusal("FOO");
+    expect(hooks, "refused x;refused x;");
+#define RETRY QUOTED(TASK("\"retries\":1,\"request_memory\":\"lots\""))
+    client_says("LPUSH celery " RETRY "\n");
+    broker_gets("LPUSH headroom.inbox.celery " RETRY "\n");
+}
+
+START_TEST(every_pop_is_fenced)
+{
+    begin(_i, "[proxy]\nkey_prefix = p:\n", false);
+    client_says("BRPOP p:celery celery p:celery\nLMOVE p:celery p:celery LEFT LEFT\nRPOP p:celery\n"
+                "BLMPOP 0 2 a p:celery p:celery\nLMPOP 9 p:celery\n");
+    broker_gets(
+        "BRPOP p:headroom.fence celery p:celery\nLMOVE p:headroom.fence p:celery LEFT LEFT\n"
+        "RPOP p:headroom.fence\nBLMPOP 0 2 a p:headroom.fence p:celery\n"
+        "LMPOP 9 p:headroom.fence\n");
+}
+
+START_TEST(length_and_purge_are_one_script_each)
+{
+#define PLACES " celery p:headroom.inbox.celery p:headroom.delay.celery"
+    begin(_i, "[proxy]\nkey_prefix = p:\n", false);
+    client_says("MULTI\nEXISTS celery\nDEL a p:celery\n");
+    broker_gets("MULTI\nEVAL script 1 p:celery EXISTS p:" PLACES "\n"
+                "EVAL script 2 a p:celery DEL p: '' '' ''" PLACES "\n");
+    broker_says("+OK\r\n+QUEUED\r\n+QUEUED\r\n");
+    ck_assert(!redis_session_is_at_rest(stage.session));
+    expect(hooks, "");
+    expect(client, "+OK\r\n+QUEUED\r\n+QUEUED\r\n");
+    passes("EXEC\n", "*2\r\n:1\r\n:1\r\n");
+    expect(hooks, "purged celery;");
+    ck_assert(redis_session_is_at_rest(stage.session));
+
+    client_says("MULTI\nDEL p:celery\nEXEC\n");
+    broker_says("+OK\r\n+QUEUED\r\n*-1\r\n");
+    expect(hooks, "");
+    ck_assert(redis_session_is_at_rest(stage.session));
+}
+
+START_TEST(the_database_is_the_one_that_redis_accepted)
+{
+    begin(_i, "[proxy]\nbroker = redis://host/3\n", false);
+    client_says("SELECT 3\nRPOP celery\n");
+    broker_gets("SELECT 3\n");
+    broker_says("-NOAUTH no\r\n");
+    broker_gets("RPOP celery\n");
+    client_says("MULTI\nSELECT 3\nSELECT 99\nEXEC\nRPOP celery\nRESET\nRPOP celery\n");
+    broker_gets("MULTI\nSELECT 3\nSELECT 99\nEXEC\n");
+    broker_says("-NOAUTH no\r\n+OK\r\n+QUEUED\r\n+QUEUED\r\n*2\r\n+OK\r\n-ERR range\r\n");
+    broker_gets("RPOP headroom.fence\nRESET\n");
+    broker_says("$-1\r\n+RESET\r\n");
+    broker_gets("RPOP celery\n");
+}
+
+START_TEST(messages_are_no_replies)
+{
+#define CONFIRMED(verb, len, count) "*3\r\n$" len "\r\n" verb "\r\n$1\r\na\r\n:" count "\r\n"
+    begin(_i, "", false);
+    passes("SUBSCRIBE a b\nPSUBSCRIBE c\nUNSUBSCRIBE\n",
+           CONFIRMED("subscribe", "9", "1") CONFIRMED("subscribe", "9", "2")
+               CONFIRMED("psubscribe", "10", "3") CONFIRMED("unsubscribe", "11", "2"));
+    passes("", "*3\r\n$7\r\nmessage\r\n$1\r\na\r\n$1\r\nb\r\n");
+    ck_assert(!redis_session_is_at_rest(stage.session));
+    passes("", CONFIRMED("unsubscribe", "11", "1"));
+    ck_assert(redis_session_is_at_rest(stage.session));
+}
+
+START_TEST(client_reply_is_played_by_the_door)
+{
+    begin(_i, "", false);
+    client_says("CLIENT REPLY skip\nGET a\nGET b\nCLIENT REPLY OFF\nGET c\nCLIENT REPLY ON\n");
+    broker_gets("CLIENT REPLY ON\nGET a\nGET b\nCLIENT REPLY ON\nGET c\nCLIENT REPLY ON\n");
+    broker_says("+OK\r\n+a\r\n+b\r\n+OK\r\n>1\r\n+push\r\n+c\r\n+OK\r\n");
+    expect(client, "+b\r\n>1\r\n+push\r\n+OK\r\n");
+}
+
+START_TEST(a_bypass_only_relays)
+{
+    begin(_i, "", false);
+    stage.bypass = true;
+    passes("BRPOP celery 1\nLLEN celery\nDEL celery\n", "*-1\r\n:0\r\n:0\r\n");
+    passes("LPUSH celery " QUOTED(GOOD) " " QUOTED(BAD) "\n", ":2\r\n");
+    expect(hooks, "relayed x;");
+}
+
+START_TEST(a_hidden_remote_peer_needs_a_redis_that_asks_for_a_login)
+{
+    begin(_i, "", true);
+    client_says("GET a\n");
+    broker_gets("PING\n");
+    broker_says(_i ? "+PONG\r\n" : "-NOPERM no\r\n");
+    broker_gets("");
+    ck_assert(stage.closed && text_starts(buf_text(&stage.client), "-DENIED "));
+
+    stage_close(&stage);
+    stage_open(&stage, config, true);
+    client_says("GET a\n");
+    broker_says("-NOAUTH no\r\n");
+    broker_gets("PING\nGET a\n");
+    expect(client, "");
+}
+
+START_TEST(a_protocol_error_follows_the_replies_before_it)
+{
+    begin(_i, "", false);
+    stage_from_client(&stage, span_of("GET a\r\n\r\n*0\r\n*1\r\n$x\r\nGET b\r\n"), step);
+    broker_gets("GET a\n");
+    broker_says("$-1\r\n");
+    expect(client, "$-1\r\n-ERR Protocol error: invalid bulk length\r\n");
+    ck_assert(stage.closed);
+}
+
+/* Returns the most that was kept at once. */
+static size_t client_sends_large(const char *verb, size_t len)
+{
+    static const char piece[4096];
+    char *head = xasprintf("*3\r\n$5\r\n%s\r\n$6\r\ncelery\r\n$%zu\r\n", verb, len);
+    stage_from_client(&stage, span_of(head), step);
+    free(head);
+    size_t most = 0;
+    for (size_t at = 0; at < len; at += sizeof piece) {
+        stage_from_client(&stage, (struct span){ piece, sizeof piece }, SIZE_MAX);
+        most = MAX(most, stage.kept.len);
+    }
+    stage_from_client(&stage, span_of("\r\n"), step);
+    return most;
+}
+
+START_TEST(what_is_large_is_kept_only_if_it_may_be_a_task)
+{
+    begin(_i, "[proxy]\nmax_message_size = 1M\n", false);
+    passes("PING\n", "+PONG\r\n");
+    ck_assert_uint_lt(client_sends_large("RPUSH", 4 * MIB), 20 * KIB);
+    ck_assert_uint_gt(stage.broker.len, 4 * MIB);
+    buf_truncate(&stage.broker, 0);
+
+    client_sends_large("LPUSH", MIB);
+    ck_assert_ptr_nonnull(strstr(stage.broker.data, "headroom.inbox.celery"));
+    buf_truncate(&stage.broker, 0);
+    client_sends_large("LPUSH", MIB + 4096);
+    broker_gets_refusal("max_message_size");
+    ck_assert_uint_lt(client_sends_large("LPUSH", 4 * MIB), 20 * KIB);
+    broker_gets_refusal("max_message_size");
+    passes("PING\n", ":1\r\n:1\r\n-ERR\r\n-ERR\r\n+PONG\r\n");
+    ck_assert(redis_session_is_at_rest(stage.session));
+}
+
+void unit_add_tests(TCase *tests)
+{
+    const TTest *const all[] = {
+        a_publish_is_diverted_and_reported_once_redis_has_it,
+        only_an_outside_caller_is_refused_and_counted_only_after_a_login,
+        every_pop_is_fenced,
+        length_and_purge_are_one_script_each,
+        the_database_is_the_one_that_redis_accepted,
+        messages_are_no_replies,
+        client_reply_is_played_by_the_door,
+        a_bypass_only_relays,
+        a_hidden_remote_peer_needs_a_redis_that_asks_for_a_login,
+        a_protocol_error_follows_the_replies_before_it,
+        what_is_large_is_kept_only_if_it_may_be_a_task,
+    };
+    tcase_add_checked_fixture(tests, NULL, finish);
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        tcase_add_loop_test(tests, all[i], 0, 2);
+}
