@@ -135,6 +135,9 @@ struct placement {
  * and its class is left with no head and one task fewer: call sched_class_set() with the next. */
 struct sched_lease *sched_next(struct sched *sched, int64_t now_ms, struct placement *placement);
 
+/* After sched_next() has returned NULL: when time alone could next change that. */
+int64_t sched_wake_ms(const struct sched *sched);
+
 /* Charge a task that is already on `worker`, whether it fits or not. `grant` may be NULL. */
 struct sched_lease *sched_charge(struct sched *sched, struct sched_worker *worker,
                                  const struct sched_task *task, const struct grant *grant,

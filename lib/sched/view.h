@@ -42,10 +42,11 @@ struct role_view {
     int64_t guaranteed_cpu_millis;
     int64_t used_cpu_millis;
     int64_t shortfall_cpu_millis;
+    int64_t shortfall_sets; /* how many are not whole */
     unsigned running;
 };
 
-void sched_view_role(struct sched *sched, const char *role, struct role_view *view);
+void sched_view_role(struct sched *sched, const char *name, struct role_view *view);
 
 enum wait_reason {
     WAIT_NONE, /* it is about to start */

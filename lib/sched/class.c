@@ -1,0 +1,133 @@
+/* Classes, and each role's line of them. A class keeps its place and its claim while its head is
+ * being fetched, so that reading the same head again costs it nothing. */
+#include <stdlib.h>
+
+#include "lib/sched/state.h"
+
+static bool stands_before(const struct sched_class *a, const struct sched_class *b)
+{
+    if (a->rank != b->rank)
+        return a->rank < b->rank;
+    if (a->since_ms != b->since_ms)
+        return a->since_ms < b->since_ms;
+    return a->serial < b->serial;
+}
+
+static size_t position(const struct sched_role *role, const struct sched_class *class)
+{
+    size_t low = 0;
+    size_t high = role->line_count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (stands_before(role->line[middle], class))
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void drop_claims(struct sched *sched, struct sched_class *class)
+{
+    claim_drop(sched, class);
+    if (class->head.role->limit_claim == class)
+        class->head.role->limit_claim = NULL;
+    sched->settled = false;
+}
+
+static void leave_line(struct sched *sched, struct sched_class *class)
+{
+    if (!class->in_line)
+        return;
+    struct sched_role *role = class->head.role;
+    size_t at = position(role, class);
+    role->line_count--;
+    memmove(&role->line[at], &role->line[at + 1],
+            (role->line_count - at) * sizeof(struct sched_class *));
+    drop_claims(sched, class);
+    demand_close(sched, &class->head);
+    class->in_line = false;
+}
+
+static void join_line(struct sched *sched, struct sched_class *class, const struct sched_task *head)
+{
+    class->request = *head->request;
+    demand_open(sched, &class->head, head);
+    class->head.request = &class->request;
+    class->rank = head->rank;
+    class->since_ms = head->since_ms;
+    class->in_line = true;
+    class->seen_touch = 0;
+    class->fit_fleet = 0;
+    claim_schedule(sched, class);
+
+    struct sched_role *role = class->head.role;
+    role_note_queue(role, class->head.queue);
+    size_t at = position(role, class);
+    (void)ARRAY_PUSH(role->line, role->line_count);
+    memmove(&role->line[at + 1], &role->line[at],
+            (role->line_count - 1 - at) * sizeof(struct sched_class *));
+    role->line[at] = class;
+}
+
+static bool same_request(const struct request *a, const struct request *b)
+{
+    return a->memory_bytes == b->memory_bytes && a->cpu_millis == b->cpu_millis &&
+           a->cpu_limit_millis == b->cpu_limit_millis && a->cpu_weight == b->cpu_weight &&
+           a->pin == b->pin && memcmp(&a->pin_cores, &b->pin_cores, sizeof a->pin_cores) == 0 &&
+           text_equals(a->role, b->role) && amounts_are_same(&a->shared, &b->shared) &&
+           amounts_are_same(&a->resources, &b->resources);
+}
+
+static bool has_head(const struct sched_class *class, const struct sched_task *head)
+{
+    return class->in_line && class->since_ms == head->since_ms && class->rank == head->rank &&
+           class->head.size.slots == !head->slotless &&
+           text_equals(class->head.runtimes->name, head->name ? head->name : "") &&
+           text_equals(class->head.queue->name, head->queue) &&
+           same_request(&class->request, head->request);
+}
+
+struct sched_class *sched_class_add(struct sched *sched, void *owner)
+{
+    struct sched_class *class = xcalloc(1, sizeof *class);
+    class->owner = owner;
+    class->serial = ++sched->serial;
+    class->served_ms = INT64_MIN;
+    LIST_INSERT_HEAD(&sched->classes, class, link);
+    (void)ARRAY_PUSH(sched->passed, sched->class_count);
+    return class;
+}
+
+void sched_class_set(struct sched *sched, struct sched_class *class, const struct sched_task *head,
+                     int64_t count)
+{
+    if (head ? !has_head(class, head) : count <= 0)
+        leave_line(sched, class);
+    if (head && !class->in_line)
+        join_line(sched, class, head);
+    if (head && !class->ready)
+        class->seen_touch = 0;
+    if (head && class->seen_touch == 0)
+        sched->settled = false;
+    class->ready = head != NULL;
+    class->count = count;
+}
+
+void sched_class_advance(struct sched *sched, struct sched_class *class)
+{
+    class->ready = false;
+    class->served_ms = sched->now_ms;
+    drop_claims(sched, class);
+    claim_schedule(sched, class);
+    if (--class->count <= 0)
+        leave_line(sched, class);
+}
+
+void sched_class_remove(struct sched *sched, struct sched_class *class)
+{
+    leave_line(sched, class);
+    LIST_REMOVE(class, link);
+    sched->class_count--;
+    free(class);
+}

@@ -1,0 +1,177 @@
+/* Whether one task may start on one host. Placement and its explanations both ask here, so the
+ * reason given is always the one that counted. */
+#include "lib/sched/state.h"
+
+static enum wait_reason judge_memory(const struct sched_host *host, const struct demand *demand,
+                                     int64_t growth_bytes)
+{
+    /* A segment that is only reserved so far must really be free before it is used. */
+    bool uses_segments = !demand->plain && demand->request->shared.count > 0;
+    int64_t need = demand->size.bytes + growth_bytes;
+    if (need <= host->free.bytes || (need == 0 && !uses_segments))
+        return WAIT_NONE;
+
+    int64_t uncharged = host->capacity.bytes - host->charged.bytes;
+    if (demand->size.bytes > uncharged)
+        return WAIT_MEMORY;
+    if (need > uncharged)
+        return WAIT_SEGMENT;
+    return need > uncharged - host->aside.bytes ? WAIT_RESERVATION : WAIT_MEASURED_MEMORY;
+}
+
+/* What the host has, whoever it is promised to. */
+static enum wait_reason judge_room(const struct sched_host *host, const struct demand *demand,
+                                   int64_t growth_bytes)
+{
+    enum wait_reason reason = demand->plain ? WAIT_NONE : fit_host(host, demand->request);
+    if (reason == WAIT_NONE)
+        reason = judge_memory(host, demand, growth_bytes);
+    if (reason != WAIT_NONE)
+        return reason;
+
+    int64_t cpu_millis = demand->size.cpu_millis;
+    if (!demand->plain && grant_lacking_resource(host, demand->request))
+        return WAIT_RESOURCE;
+    if (!demand->plain && !grant_cores_free(host, demand->request))
+        return WAIT_CORES;
+    if (!amount_fits(cpu_millis, host->free.cpu_millis))
+        return cpu_millis > host->free.cpu_millis + host->aside.cpu_millis ? WAIT_CPUS
+                                                                           : WAIT_RESERVATION;
+    return WAIT_NONE;
+}
+
+static bool keeps_slot_on(const struct stake *stake, const struct sched_worker *worker,
+                          const struct sched_role *except)
+{
+    return stake->role != except && stake->kept.slots > 0 &&
+           sched_worker_serves_role(worker, stake->role);
+}
+
+/* Whether the roles that could use this worker would still find their slots without it. */
+static bool slot_is_spare(const struct sched_worker *worker, const struct sched_role *role)
+{
+    const struct sched_host *host = worker->host;
+    int64_t kept = 0;
+    const struct stake *stake;
+    LIST_FOREACH(stake, &host->stakes, host_link) {
+        if (!keeps_slot_on(stake, worker, role))
+            continue;
+        if (sched_slots_of(host, stake->role).free <= stake->kept.slots)
+            return false;
+        kept += stake->kept.slots;
+    }
+    if (kept == 0)
+        return true;
+
+    int64_t usable = 0;
+    const struct sched_worker *other;
+    LIST_FOREACH(other, &host->workers, link) {
+        LIST_FOREACH(stake, &host->stakes, host_link) {
+            if (keeps_slot_on(stake, worker, role) &&
+                sched_worker_serves_role(other, stake->role)) {
+                usable += sched_worker_free_slots(other);
+                break;
+            }
+        }
+    }
+    return usable > kept;
+}
+
+/* A queue of short tasks never shows a free slot, so it must not grow where one is awaited. */
+static bool may_queue(const struct sched *sched, const struct sched_worker *worker,
+                      const struct demand *demand)
+{
+    const struct sched_host *host = worker->host;
+    if (!runtimes_are_quick(demand->runtimes) || !sched_worker_can_pipeline(worker) ||
+        host->claim.class || host->kept.slots > 0)
+        return false;
+    for (size_t i = 0; i < sched->passed_count; i++) {
+        const struct sched_class *class = sched->passed[i];
+        const struct demand *ahead = &class->head;
+        if (!class->limited && !runtimes_are_quick(ahead->runtimes) &&
+            sched_worker_takes(worker, ahead) &&
+            judge_room(host, ahead, segments_growth(host, ahead)) == WAIT_NONE)
+            return false;
+    }
+    return true;
+}
+
+static enum wait_reason judge_worker(const struct sched *sched, const struct sched_worker *worker,
+                                     const struct demand *demand, const struct sched_class *class,
+                                     struct verdict *verdict)
+{
+    const struct sched_host *host = worker->host;
+    verdict->queued = MAX(worker->busy - worker->slots + 1, 0);
+    if (demand->size.slots == 0)
+        return WAIT_NONE;
+    if (verdict->queued > 0)
+        return may_queue(sched, worker, demand) ? WAIT_NONE : WAIT_SLOT;
+    if (verdict->guaranteed)
+        return WAIT_NONE;
+    if (host->kept.slots > 0 && !slot_is_spare(worker, demand->role)) {
+        const struct stake *own = stake_find(host, demand->role);
+        if (!own || own->backed.slots == 0)
+            return WAIT_GUARANTEE;
+    }
+    if (host->claim.class && host->claim.class != class &&
+        !claim_allows(sched, worker, demand, &verdict->beside))
+        return WAIT_CLAIM;
+    return WAIT_NONE;
+}
+
+/* The least busy worker that may have it. */
+static enum wait_reason choose_worker(const struct sched *sched, const struct sched_host *host,
+                                      const struct demand *demand, const struct sched_class *class,
+                                      struct verdict *best)
+{
+    enum wait_reason closest = WAIT_NO_WORKER;
+    struct sched_worker *worker;
+    LIST_FOREACH(worker, &host->workers, link) {
+        const struct sched_worker *chosen = best->worker;
+        if (!sched_worker_takes(worker, demand) ||
+            (chosen && worker->slots - worker->busy < chosen->slots - chosen->busy))
+            continue;
+        struct verdict verdict = { worker, best->growth_bytes, best->guaranteed, 0, NO_ROOM };
+        enum wait_reason reason = judge_worker(sched, worker, demand, class, &verdict);
+        if (reason == WAIT_NONE)
+            *best = verdict;
+        closest = MAX(closest, reason);
+    }
+    return best->worker ? WAIT_NONE : closest;
+}
+
+/* What has been promised to roles: a limit, and the guarantees of others. */
+static enum wait_reason judge_roles(const struct sched_host *host, const struct demand *demand,
+                                    const struct sched_class *class, struct verdict *verdict)
+{
+    struct room need = room_without_slots(demand->size);
+    if (!demand->plain) {
+        struct room charge = need;
+        charge.bytes += segments_role_growth(host, demand);
+        if (!room_fits(charge, role_allowance(demand->role, class)))
+            return WAIT_ROLE_LIMIT;
+    }
+    if (room_is_empty(host->kept))
+        return WAIT_NONE;
+
+    need.bytes += verdict->growth_bytes;
+    if (!room_fits(need, stakes_leave_for(host, demand->role)))
+        return WAIT_GUARANTEE;
+    const struct stake *own = stake_find(host, demand->role);
+    need.slots = 1;
+    verdict->guaranteed = own && room_fits(need, own->backed);
+    return WAIT_NONE;
+}
+
+enum wait_reason judge_host(const struct sched *sched, const struct sched_host *host,
+                            const struct demand *demand, const struct sched_class *class,
+                            struct verdict *verdict)
+{
+    if (host->gate != HOST_OPEN)
+        return host->gate == HOST_DRAINING ? WAIT_DRAINING : WAIT_NO_WORKER;
+    *verdict = (struct verdict){ .growth_bytes = segments_growth(host, demand) };
+    enum wait_reason reason = judge_room(host, demand, verdict->growth_bytes);
+    if (reason == WAIT_NONE && demand->size.slots > 0)
+        reason = judge_roles(host, demand, class, verdict);
+    return reason == WAIT_NONE ? choose_worker(sched, host, demand, class, verdict) : reason;
+}

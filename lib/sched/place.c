@@ -1,0 +1,217 @@
+/* The placement pass: roles in their turns, each role's classes by priority and age, and for the
+ * first head that fits, the best host. A head that does not fit blocks no other. */
+#include "lib/sched/state.h"
+
+static bool is_better(const struct verdict *a, const struct verdict *b)
+{
+    if (a->queued != b->queued)
+        return a->queued < b->queued;
+    if (a->growth_bytes != b->growth_bytes)
+        return a->growth_bytes < b->growth_bytes;
+    if (a->guaranteed != b->guaranteed)
+        return a->guaranteed;
+    const struct opening *left = &a->worker->host->opening;
+    const struct opening *right = &b->worker->host->opening;
+    return sched_opening_is_before(left, right);
+}
+
+static void consider(const struct sched *sched, const struct sched_host *host,
+                     const struct sched_class *class, struct verdict *best)
+{
+    struct verdict verdict;
+    if (judge_host(sched, host, &class->head, class, &verdict) == WAIT_NONE &&
+        (!best->worker || is_better(&verdict, best)))
+        *best = verdict;
+}
+
+/* Most hosts fail on these, which cost far less than a judgement. */
+static bool might_fit(const struct sched_host *host, const struct sched_class *class)
+{
+    return host->is_listed && amount_fits(class->head.size.bytes, host->free.bytes) &&
+           amount_fits(class->head.size.cpu_millis, host->free.cpu_millis);
+}
+
+static bool cannot_be_bettered(const struct verdict *best)
+{
+    return best->worker && best->queued == 0 && best->growth_bytes == 0;
+}
+
+static void search_openings(const struct sched *sched, const struct sched_class *class,
+                            struct verdict *best)
+{
+    const struct demand *head = &class->head;
+    const struct stake *stake;
+    LIST_FOREACH(stake, &head->role->holds, hold_link)
+        if (might_fit(stake->host, class))
+            consider(sched, stake->host, class, best);
+    if (cannot_be_bettered(best) && best->guaranteed)
+        return;
+
+    size_t first = head->size.bytes > 0 ? sched_first_opening(sched, head->size.bytes) : 0;
+    for (size_t i = first; i < sched->opening_count; i++) {
+        const struct opening *opening = &sched->openings[i];
+        if (!amount_fits(head->size.cpu_millis, opening->cpu_millis))
+            continue;
+        consider(sched, opening->host, class, best);
+        if (cannot_be_bettered(best) &&
+            !sched_opening_is_before(opening, &best->worker->host->opening))
+            return;
+    }
+}
+
+static void search_touched(const struct sched *sched, const struct sched_class *class,
+                           struct verdict *best)
+{
+    for (const struct sched_host *host = TAILQ_FIRST(&sched->hosts);
+         host && host->touch > class->seen_touch; host = TAILQ_NEXT(host, link))
+        if (might_fit(host, class))
+            consider(sched, host, class, best);
+}
+
+/* Hosts with every slot taken are no openings, but will do for a task that takes none. */
+static void search_for_slotless(const struct sched *sched, const struct sched_class *class,
+                                struct verdict *best)
+{
+    for (const struct sched_host *host = TAILQ_FIRST(&sched->hosts);
+         host && host->touch > class->seen_touch && !cannot_be_bettered(best);
+         host = TAILQ_NEXT(host, link))
+        consider(sched, host, class, best);
+}
+
+static bool find_host(struct sched *sched, struct sched_class *class, struct room allowance,
+                      struct verdict *best)
+{
+    const struct demand *head = &class->head;
+    bool slotless = head->size.slots == 0;
+    class->limited = !slotless && !room_fits(head->size, allowance);
+    if (class->limited)
+        return false;
+
+    if (slotless)
+        search_for_slotless(sched, class, best);
+    else if (class->seen_touch == 0)
+        search_openings(sched, class, best);
+    else
+        search_touched(sched, class, best);
+    if (best->worker)
+        return true;
+
+    /* Whether its segments are within the limit can change with no host being touched. */
+    class->limited = !head->plain && !slotless && !room_fits(demand_whole(head), allowance);
+    class->seen_touch = class->limited ? 0 : sched->touch;
+    return false;
+}
+
+static void pass_over(struct sched *sched, struct sched_class *class)
+{
+    if (class->limited)
+        claim_drop(sched, class);
+    if (class->claimed || class->head.size.slots == 0)
+        return;
+    sched->passed[sched->passed_count++] = class;
+    if (class->claim_from_ms > sched->now_ms)
+        sched->wake_ms = MIN(sched->wake_ms, class->claim_from_ms);
+}
+
+static struct sched_class *first_in_role(struct sched *sched, const struct sched_role *role,
+                                         struct verdict *verdict)
+{
+    struct room allowance = role_allowance(role, NULL);
+    for (size_t i = 0; i < role->line_count; i++) {
+        struct sched_class *class = role->line[i];
+        if (!class->ready)
+            continue;
+        if (find_host(sched, class,
+                      class == role->limit_claim ? role_allowance(role, class) : allowance,
+                      verdict))
+            return class;
+        pass_over(sched, class);
+    }
+    return NULL;
+}
+
+static struct sched_class *first_that_fits(struct sched *sched, struct verdict *verdict)
+{
+    *verdict = (struct verdict){ 0 };
+    sched->passed_count = 0;
+    sched->wake_ms = sched->review_ms;
+    for (size_t i = 0; i < sched->role_count; i++) {
+        struct sched_class *class = first_in_role(sched, sched->roles[i], verdict);
+        if (class)
+            return class;
+    }
+    return NULL;
+}
+
+/* Old heads that `winner` is about to overtake are owed a claim from now on. */
+static void note_overtaking(struct sched *sched, const struct sched_class *winner,
+                            const struct sched_worker *worker)
+{
+    for (size_t i = 0; i < sched->passed_count && winner->head.size.slots > 0; i++) {
+        struct sched_class *class = sched->passed[i];
+        if (class->old_from_ms <= sched->now_ms &&
+            (class->limited ? class->head.role == winner->head.role
+                            : sched_worker_takes(worker, &class->head)))
+            class->claim_from_ms = class->old_from_ms;
+    }
+}
+
+static void keep_promises(struct sched *sched)
+{
+    bool review = sched->now_ms >= sched->review_ms;
+    if (review) {
+        sched->review_ms = sched->now_ms + REVIEW_MS;
+        claims_review(sched);
+    }
+    for (size_t i = 0; i < sched->role_count; i++)
+        if (role_has_guarantee(sched->roles[i]))
+            guarantee_plan(sched, sched->roles[i], review);
+    claims_check(sched);
+}
+
+/* The next class to serve, once every claim that is owed has been made. */
+static struct sched_class *choose(struct sched *sched, struct verdict *verdict)
+{
+    for (;;) {
+        keep_promises(sched);
+        sched->settled = true;
+        struct sched_class *class = first_that_fits(sched, verdict);
+        if (class)
+            note_overtaking(sched, class, verdict->worker);
+        bool claimed = claims_make(sched);
+        if (!class && sched->settled)
+            return NULL;
+        /* A new claim may be in the winner's way. */
+        if (class &&
+            (!claimed || (!verdict->worker->host->claim.class && !class->head.role->limit_claim)))
+            return class;
+    }
+}
+
+struct sched_lease *sched_next(struct sched *sched, int64_t now_ms, struct placement *placement)
+{
+    /* A clock that is set back must not put reviews off. */
+    sched->review_ms = MIN(sched->review_ms, now_ms + REVIEW_MS);
+    sched->wake_ms = MIN(sched->wake_ms, sched->review_ms);
+    sched->now_ms = now_ms;
+    if (sched->settled && now_ms < sched->wake_ms)
+        return NULL;
+
+    fleet_add_up(sched);
+    roles_sort(sched);
+    struct verdict verdict;
+    struct sched_class *class = choose(sched, &verdict);
+    sched->passed_count = 0;
+    if (!class)
+        return NULL;
+
+    *placement = (struct placement){ class->owner, verdict.worker->owner };
+    struct sched_lease *lease = sched_lease_start(sched, &class->head, &verdict);
+    sched_class_advance(sched, class);
+    return lease;
+}
+
+int64_t sched_wake_ms(const struct sched *sched)
+{
+    return sched->wake_ms;
+}
