@@ -9,7 +9,7 @@
 static const char *queue_only_in(const struct config *a, const struct config *b)
 {
     for (size_t i = 0; i < a->queues.count; i++)
-        if (!config_manages(b, a->queues.items[i]))
+        if (!strings_has(&b->queues, a->queues.items[i]) && !config_manages(b, a->queues.items[i]))
             return a->queues.items[i];
     return NULL;
 }

@@ -167,7 +167,7 @@ START_TEST(headers_come_before_task_rules_before_queue_rules)
 }
 END_TEST
 
-#define BEFORE RULES "[proxy]\nqueues = r*\n"
+#define BEFORE RULES "[proxy]\nqueues = r*, q[0-9]\n"
 
 static const struct {
     const char *text;
