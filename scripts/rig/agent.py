@@ -1,0 +1,83 @@
+"""The host agent, and cgroups to make a host of."""
+import contextlib
+import os
+import uuid
+from pathlib import Path
+from typing import Sequence
+
+from . import programs
+from .headroom import SANITIZER_REPORT
+from .process import Process
+from .site import Site
+from .wait import wait_until
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Agent(Process):
+    """`headroom agent`, with no file. `wrapper` is a command to run it under."""
+
+    def __init__(self, site: Site, host: str = "alpha", *args: str | Path,
+                 wrapper: Sequence[str] = ()) -> None:
+        super().__init__([*wrapper, programs.headroom(), "agent", "--host", host, *args],
+                         site.path(f"agent-{host}"), {"HEADROOM_STATE": site.broker.state_url})
+
+    def ready(self) -> bool:
+        return "connected to the ledger" in self.log
+
+    def close(self) -> None:
+        status = self.stop() if self.alive else 0
+        self.kill()
+        if status or SANITIZER_REPORT.search(self.log):
+            raise AssertionError(f"the agent ended with status {status}:\n{self.log[-8000:]}")
+
+
+def family(pid: int) -> list[int]:
+    """A process and all below it."""
+    children: dict[int, list[int]] = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(stat.parent.name))
+    found = [pid]
+    for member in found:
+        found += children.get(member, [])
+    return found
+
+
+def threads(pid: int) -> list[int]:
+    """Every thread of a process and of all below it."""
+    return [int(tid) for member in family(pid) for tid in os.listdir(f"/proc/{member}/task")]
+
+
+def cgroup_of(pid: int, controller: str) -> Path:
+    """Its cgroup in the v1 hierarchy of `controller`."""
+    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            return CGROUPS / controller / path.lstrip("/")
+    raise FileNotFoundError(f"the {controller} controller is not on cgroup v1")
+
+
+class Cgroup:
+    """A new v1 cgroup below our own. Raises OSError where none can be made."""
+
+    def __init__(self, controller: str) -> None:
+        self.path = cgroup_of(os.getpid(), controller) / f"headroom-test-{uuid.uuid4().hex}"
+        self.path.mkdir()
+
+    def add(self, pid: int) -> None:
+        """Move a process in, with all below it."""
+        for member in family(pid):
+            (self.path / "cgroup.procs").write_text(str(member))
+
+    def children(self) -> list[Path]:
+        return [path for path in self.path.iterdir() if path.is_dir()]
+
+    def close(self) -> None:
+        def removed() -> bool:
+            with contextlib.suppress(OSError):
+                for path in [*self.children(), self.path]:
+                    path.rmdir()
+            return not self.path.exists()
+        wait_until(removed, f"{self.path} to empty")
