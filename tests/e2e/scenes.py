@@ -55,6 +55,11 @@ def send_blocked(site, daemon, label="second", memory="5G", **keywords):
     return result
 
 
+def wait_received(worker, result):
+    """For a worker that has reconnected: its pool may queue the task behind a busy child."""
+    worker.wait_log(f"[{result.id}] received")
+
+
 def finish_in_turn(site, first="first", second="second"):
     """Release `first`. `second` must run only after it, and each only once."""
     site.journal.release(first)

@@ -161,6 +161,6 @@ def test_inspect_and_events_work_through_the_door(site, journal):
         # A heartbeat shows that the monitor is listening.
         monitor = app.events.Receiver(link, {
             "task-succeeded": note, "worker-heartbeat": lambda _: journal.release("first")})
-        monitor.capture(timeout=60)
+        monitor.capture(limit=50, timeout=60)
     assert sorted(succeeded) == ["'first'", "'second'"]
     finish_in_turn(site)

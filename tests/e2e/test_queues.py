@@ -114,7 +114,7 @@ def test_a_named_exchange_leads_to_admission(site, journal):
         {"name": "video", "exchange": "media", "type": "topic", "routing_key": "video.#"}]
     one_host(site, proxy={"queues": "celery, video"})
     labels = send_mixed(site, 4, "direct", exchange="jobs", routing_key="job") \
-        + send_mixed(site, 4, "topic", exchange="media", routing_key="video.encode")
+        + send_mixed(site, 4, "topic", queue="video", routing_key="video.encode")
     assert_ran_once_within_capacity(journal, labels)
 
 

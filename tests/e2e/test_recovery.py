@@ -5,7 +5,7 @@ import redis
 from rig import holds_for
 from rig.brokers import with_port
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
-                    one_host, send_blocked, send_mixed)
+                    one_host, send_blocked, send_mixed, wait_received)
 
 DOOR = ["--only", "door"]
 SCHEDULER = ["--only", "scheduler"]
@@ -24,11 +24,12 @@ def start_leader(site, hosts=ALPHA, **keywords):
 
 
 def test_a_killed_daemon_goes_on_from_the_ledger(site, journal):
-    daemon = one_host(site)
+    daemon = site.headroom(ALPHA)
+    worker = site.worker("w1@alpha", 4)
     occupy(site)
     occupy(site, "ends meanwhile", "3G")
     send_blocked(site, daemon)
-    send_blocked(site, daemon, "small", "3G")
+    small = send_blocked(site, daemon, "small", "3G")
     site.send("never fits", "80G")
     site.send("tomorrow", "1G", countdown=86400)
     daemon.wait_tasks(held=4, admitted=2)
@@ -37,7 +38,7 @@ def test_a_killed_daemon_goes_on_from_the_ledger(site, journal):
     journal.release("ends meanwhile")
     journal.wait_ended("ends meanwhile")
     daemon.start()
-    journal.wait_ended("small")
+    wait_received(worker, small)
     finish_in_turn(site)
     daemon.wait_tasks(held=2, never_fit=1, delayed=1, running=0, admitted=4)
 
@@ -162,14 +163,14 @@ def test_doors_accept_tasks_while_the_ledger_is_down(site, journal):
 
 @pytest.mark.only("redis")
 @pytest.mark.redis_options(appendonly="yes", appendfsync="always")
-def test_redis_crashes_and_comes_back(site, journal):
-    daemon = one_host(site)
+def test_redis_crashes_and_comes_back(site):
+    daemon = site.headroom(ALPHA)
+    worker = site.worker("w1@alpha", 4)
     occupy(site)
     send_blocked(site, daemon)
     site.broker.redis.kill()
     site.broker.redis.start()
-    site.send("small", "3G")
-    journal.wait_ended("small")
+    wait_received(worker, site.send("small", "3G"))
     finish_in_turn(site)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from rig import holds_for
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
-                    one_host, send_blocked, send_mixed, wait_warning)
+                    one_host, send_blocked, send_mixed, wait_received, wait_warning)
 
 NO_EVENTS = ["--without-gossip", "--without-heartbeat", "--without-mingle"]
 
@@ -115,8 +115,7 @@ def test_a_worker_that_reconnects_keeps_its_leases(site, journal):
     send_blocked(site, daemon)
     relay.drop()
     worker.wait_for(lambda: worker.log.count("Connected to") > 1, "to reconnect")
-    site.send("small", "1G")
-    journal.wait_ended("small")
+    wait_received(worker, site.send("small", "1G"))
     finish_in_turn(site)
 
 
