@@ -14,5 +14,5 @@ struct web *web_open(struct loop *loop, const struct config *config, struct erro
 /* NULL is allowed. */
 void web_close(struct web *web);
 
-/* For /readyz. Until this is called, the broker counts as reachable while the ledger is. */
+/* For /readyz and /metrics. Until this is called, the broker counts as reachable. */
 void web_set_broker_reachable(struct web *web, bool reachable);

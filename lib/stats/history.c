@@ -1,0 +1,73 @@
+#include "lib/stats/history.h"
+
+#include "lib/base/alloc.h"
+#include "lib/stats/figures.h"
+
+const struct history_ring history_rings[HISTORY_RINGS] = {
+    { "10m", HISTORY_SAMPLE_MS / 1000, 300 },
+    { "6h", 60, 360 },
+    { "7d", 1800, 336 },
+};
+
+struct use {
+    double part;
+    double whole;
+};
+
+static void use_add(struct use *use, double part, double whole)
+{
+    if (whole > 0) {
+        use->part += part;
+        use->whole += whole;
+    }
+}
+
+/* Left out where there is nothing to take a share of, which the graph shows as a gap. */
+static void set_percent(json_t *levels, const char *name, struct use use)
+{
+    if (use.whole > 0)
+        json_object_set_new(levels, name, json_real(100 * use.part / use.whole));
+}
+
+static void set_uses(json_t *levels, json_t *hosts)
+{
+    struct use slots = { 0 };
+    struct use cpus = { 0 };
+    struct use reserved = { 0 };
+    struct use measured = { 0 };
+    const char *name;
+    json_t *host;
+    json_object_foreach(hosts, name, host) {
+        if (figure_host_is(host, "down"))
+            continue;
+        double capacity = figure_of(host, "memory.capacity");
+        double slot_count = figure_of(host, "slots");
+        double available;
+        use_add(&slots, MIN(figure_of(host, "running"), slot_count), slot_count);
+        use_add(&cpus, figure_of(host, "cpus.reserved"), figure_of(host, "cpus.capacity"));
+        use_add(&reserved, figure_of(host, "memory.reserved"), capacity);
+        if (figure_find(host, "memory.available", &available))
+            use_add(&measured, MAX(capacity - available, 0), capacity);
+    }
+    set_percent(levels, "slots", slots);
+    set_percent(levels, "cpus", cpus);
+    set_percent(levels, "reserved", reserved);
+    set_percent(levels, "measured", measured);
+}
+
+json_t *history_sample(const json_t *stats)
+{
+    double time;
+    if (!figure_find(stats, "updated", &time))
+        return NULL;
+    json_t *hosts = json_object_get(stats, "hosts");
+    json_t *levels =
+        json_pack("{s:f, s:f, s:i, s:i}", "held", figure_of(stats, "tasks.held"), "running",
+                  figure_of(stats, "tasks.running"), "hosts_up", figure_hosts_in(hosts, "up"),
+                  "hosts_down", figure_hosts_in(hosts, "down"));
+    set_uses(levels, hosts);
+    json_t *totals = json_pack("{s:f, s:f, s:f, s:f}", "waits", figure_of(stats, "waits.count"),
+                               "waited", figure_of(stats, "waits.sum"), "runs",
+                               figure_of(stats, "runs.count"), "ran", figure_of(stats, "runs.sum"));
+    return json_pack("{s:f, s:o, s:o}", "time", time, "levels", levels, "totals", totals);
+}

@@ -1,0 +1,69 @@
+/* `headroom why TASK_ID`, over HTTP. The only question that the web ever puts to the leader. */
+#include <event2/keyvalq_struct.h>
+
+#include "lib/wire/plain.h"
+#include "proxy/ledger/ask.h"
+#include "proxy/web/views.h"
+
+enum {
+    STATUS_TOO_MANY = 429
+};
+
+static void on_answer(void *context, const json_t *answers, const char *why)
+{
+    struct lookup *lookup = context;
+    const json_t *answer = json_array_get(answers, 0);
+    lookup->ask = NULL;
+    if (answer)
+        feed_deliver_json(&lookup->feed, json_object_get(answer, "error") ? HTTP_NOTFOUND : HTTP_OK,
+                          answer);
+    else
+        feed_deliver_failure(&lookup->feed, why);
+}
+
+static bool ask_leader(struct feed *feed)
+{
+    struct web *web = feed->context;
+    struct lookup *lookup = (struct lookup *)feed;
+    json_t *question = json_pack("{s:s, s:o}", "ask", "why", "id", plain_text(span_of(lookup->id)));
+    lookup->ask =
+        ask_start(web->loop, web->redis, &web->names, ASK_LEADER, question, on_answer, lookup);
+    return true;
+}
+
+static bool read_id(struct evhttp_request *request, char id[NAME_SIZE])
+{
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
+    struct evkeyvalq fields;
+    if (!query || evhttp_parse_query_str(query, &fields) != 0)
+        return false;
+    const char *given = evhttp_find_header(&fields, "id");
+    bool good = given && given[0] && span_copy(id, NAME_SIZE, span_of(given));
+    evhttp_clear_headers(&fields);
+    return good;
+}
+
+void lookup_serve(struct web *web, struct evhttp_request *request)
+{
+    struct lookup *lookup = web->lookups;
+    while (lookup < web->lookups + MAX_LOOKUPS && lookup->ask)
+        lookup++;
+    if (lookup == web->lookups + MAX_LOOKUPS) {
+        server_answer(request, STATUS_TOO_MANY, TYPE_JSON,
+                      span_of("{\"error\":\"too many look-ups at once; try again\"}"));
+    } else if (!read_id(request, lookup->id)) {
+        server_answer(request, HTTP_BADREQUEST, TYPE_JSON,
+                      span_of("{\"error\":\"give a task id of 1 to 255 bytes, as ?id=\"}"));
+    } else {
+        lookup->feed.fetch = ask_leader;
+        lookup->feed.context = web;
+        feed_serve(&lookup->feed, request);
+    }
+}
+
+void lookup_close(struct lookup *lookup)
+{
+    if (lookup->ask)
+        ask_cancel(lookup->ask);
+    feed_close(&lookup->feed);
+}

@@ -1,0 +1,54 @@
+/* What the web's files share: its state, and the ways in which it reads the ledger. */
+#pragma once
+
+#include "lib/stats/history.h"
+#include "proxy/net/redis.h"
+#include "proxy/web/feed.h"
+#include "proxy/web/web.h"
+
+enum view {
+    VIEW_STATS,
+    VIEW_METRICS,
+    VIEW_READY,
+    VIEW_RUNNING,
+    VIEW_PARKED,
+    VIEW_ADMISSIONS,
+    VIEW_HISTORY, /* and one more for each further ring */
+    VIEWS = VIEW_HISTORY + HISTORY_RINGS,
+};
+
+enum {
+    MAX_LOOKUPS = 4 /* at once: each is a question to the leader */
+};
+
+struct lookup {
+    struct feed feed; /* first, so that its fetch can find the rest */
+    struct ask *ask;  /* NULL while it is free */
+    char id[NAME_SIZE];
+};
+
+struct web {
+    struct loop *loop;
+    struct config names; /* only what names the ledger's keys and channels */
+    struct redis *redis;
+    struct server *server;
+    struct timer *recorder;
+    bool recording;
+    bool broker_unreachable;
+    struct feed feeds[VIEWS];
+    struct lookup lookups[MAX_LOOKUPS];
+};
+
+/* Set up the feeds, and start recording history. */
+void views_open(struct web *web);
+void views_close(struct web *web);
+
+/* The feed that answers at `path`, or NULL. */
+struct feed *views_find(struct web *web, const char *path);
+
+/* Answer with what the leader says of the task whose id is in the query. */
+void lookup_serve(struct web *web, struct evhttp_request *request);
+void lookup_close(struct lookup *lookup);
+
+/* Answer with one of the page's files, if there is one at `path`. */
+bool page_serve(const char *path, struct evhttp_request *request);
