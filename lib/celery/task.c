@@ -116,6 +116,18 @@ static void read_history(const struct headers *headers, const struct body *body,
     task->restored = scanned_is_truthy(headers->values[HEADER_REDELIVERED]);
 }
 
+static void read_fields(const struct headers *place, struct task *task, struct error *err)
+{
+    struct error later;
+    for (enum request_field field = 0; field < REQUEST_FIELDS; field++) {
+        const struct scanned *value = &place->values[HEADER_REQUEST + field];
+        if (!value_is_given(*value) || (task->request.given | task->bad_fields) >> field & 1)
+            continue;
+        if (!headers_set_request(&task->request, field, *value, task->bad_fields ? &later : err))
+            task->bad_fields |= 1U << field;
+    }
+}
+
 /* Each field comes from the first of the message's three places that gives it. */
 static bool read_request(const struct headers *headers, const struct headers *properties,
                          struct task *task, struct error *err)
@@ -132,14 +144,9 @@ static bool read_request(const struct headers *headers, const struct headers *pr
     for (size_t i = 0; i < count; i++) {
         if (places[i]->near_miss[0])
             text_copy(task->near_miss, sizeof task->near_miss, places[i]->near_miss);
-        for (enum request_field field = 0; field < REQUEST_FIELDS; field++) {
-            const struct scanned *value = &places[i]->values[HEADER_REQUEST + field];
-            if (value_is_given(*value) && !request_has(&task->request, field) &&
-                !headers_set_request(&task->request, field, *value, err))
-                return false;
-        }
+        read_fields(places[i], task, err);
     }
-    return true;
+    return task->bad_fields == 0;
 }
 
 enum task_verdict task_judge(const struct headers *headers, const struct headers *properties,

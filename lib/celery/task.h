@@ -5,7 +5,7 @@
 
 enum task_verdict {
     TASK_GOOD,
-    TASK_BAD_REQUEST, /* a task, and all but `request` is read; but a request header is bad */
+    TASK_BAD_REQUEST, /* a task, read but for `bad_fields`; `err` tells of the first */
     TASK_MALFORMED,   /* no task, or one that could end a worker; `id` is set if it was found */
 };
 
@@ -20,6 +20,7 @@ struct task {
     bool restored;              /* kombu put it back, and marked it "redelivered" */
     char near_miss[LABEL_SIZE]; /* a header such as request_mem, or "" */
     struct request request;     /* from headers and properties alone */
+    unsigned bad_fields;        /* a bit for each request_field whose header is bad */
 };
 
 /* A message taken apart. Each is empty if absent. */

@@ -1,5 +1,8 @@
 /* The skip_ functions take the position of a token and return that of the byte after it, or NULL
- * if it is invalid. */
+ * if it is invalid.
+ *
+ * The door runs this on every publish. So members and values each have a short way, for what
+ * Python writes most, and keep the general way out of line. */
 #include "lib/wire/json_scan.h"
 
 #ifdef __SSE2__
@@ -170,7 +173,7 @@ static const char *skip_unquoted(struct json_scan *scan, char first, enum scan_k
     }
 }
 
-struct scanned json_scan_value(struct json_scan *scan)
+__attribute__((noinline)) static struct scanned read_any_value(struct json_scan *scan)
 {
     char first = peek(scan);
     if (first == '"') {
@@ -187,6 +190,22 @@ struct scanned json_scan_value(struct json_scan *scan)
         json_scan_fail(scan);
     }
     return (struct scanned){ 0 };
+}
+
+struct scanned json_scan_value(struct json_scan *scan)
+{
+    const char *at = scan->at;
+    if (at < scan->end && *at == '"') {
+        const char *close = skip_plain(at + 1, scan->end);
+        if (close < scan->end && *close == '"') {
+            scan->at = close + 1;
+            return (struct scanned){ SCAN_STRING, false, between(at + 1, close) };
+        }
+    } else if (skip_word(at, scan->end, "null")) {
+        scan->at += strlen("null");
+        return (struct scanned){ SCAN_NULL, false, between(at, scan->at) };
+    }
+    return read_any_value(scan);
 }
 
 void json_scan_start(struct json_scan *scan, struct span text)
@@ -275,7 +294,7 @@ static bool unescape(struct span *text, char *to, size_t room)
     return true;
 }
 
-bool json_scan_member(struct json_scan *scan, struct span *key)
+__attribute__((noinline)) static bool read_any_member(struct json_scan *scan, struct span *key)
 {
     bool escaped = false;
     if (!step(scan, '}'))
@@ -285,6 +304,20 @@ bool json_scan_member(struct json_scan *scan, struct span *key)
     scan->at++;
     if (escaped)
         unescape(key, scan->key, sizeof scan->key);
+    return true;
+}
+
+bool json_scan_member(struct json_scan *scan, struct span *key)
+{
+    const char *start = scan->just_entered ? skip_word(scan->at, scan->end, "\"")
+                                           : skip_word(scan->at, scan->end, ", \"");
+    const char *close = start ? skip_plain(start, scan->end) : NULL;
+    const char *value = close ? skip_word(close, scan->end, "\": ") : NULL;
+    if (!value)
+        return read_any_member(scan, key);
+    *key = between(start, close);
+    scan->at = value;
+    scan->just_entered = false;
     return true;
 }
 

@@ -147,7 +147,7 @@ static void add_string(struct buf *out)
 
 static void add_value(struct buf *out, int depth)
 {
-    static const char *const spaces[] = { "", "", " ", "\n\t", " \r " };
+    static const char *const spaces[] = { "", "", " ", " ", "\n\t", " \r " };
     static const char *const words[] = { "null", "true", "false", "0",
                                          "-12",  "1.5",  "2e3",   "-0.1E-2" };
     uint64_t kind = unit_random(depth < 4 ? 5 : 2);

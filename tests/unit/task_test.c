@@ -93,6 +93,15 @@ START_TEST(a_bad_value_is_named_and_never_zero)
 }
 END_TEST
 
+START_TEST(good_fields_are_read_beside_bad_ones)
+{
+    ck_assert(read_with("'request_memory':'x','request_cpus':2,'request_pin':'y'",
+                        "{\"request_memory\":1}") == TASK_BAD_REQUEST);
+    ck_assert_uint_eq(task.bad_fields, 1U << REQUEST_MEMORY | 1U << REQUEST_PIN);
+    ck_assert(task.request.given == 1U << REQUEST_CPUS && strstr(err.text, "request_memory"));
+}
+END_TEST
+
 START_TEST(near_misses_are_noticed_and_other_headers_pass)
 {
     static const char *const near[] = { "request_mem",  "Request-Memory", "requestCpus",
@@ -178,6 +187,7 @@ void unit_add_tests(TCase *tests)
     tcase_add_test(tests, request_values_keep_their_meaning_in_any_type);
     tcase_add_test(tests, each_field_comes_from_the_first_place_that_gives_it);
     tcase_add_test(tests, a_bad_value_is_named_and_never_zero);
+    tcase_add_test(tests, good_fields_are_read_beside_bad_ones);
     tcase_add_test(tests, near_misses_are_noticed_and_other_headers_pass);
     tcase_add_test(tests, only_an_outside_caller_may_be_refused);
     tcase_add_test(tests, times_and_ids_are_read_as_a_worker_reads_them);
