@@ -42,7 +42,7 @@ static void add_delay_arguments(struct buf *arguments, const struct place *tier,
 }
 
 void topology_declare(struct buf *out, uint16_t channel, const struct config *config,
-                      const struct place *place, bool nowait)
+                      const struct place *place)
 {
     bool quorum = config->quorum_queues;
     struct buf arguments = { 0 };
@@ -54,9 +54,7 @@ void topology_declare(struct buf *out, uint16_t channel, const struct config *co
 
     struct buf name = { 0 };
     topology_name(place, &name);
-    amqp_queue_declare_t declare = { .queue = amqp_bytes(buf_span(&name)),
-                                     .durable = true,
-                                     .nowait = nowait };
+    amqp_queue_declare_t declare = { .queue = amqp_bytes(buf_span(&name)), .durable = true };
     amqp_method_write_with(out, channel, AMQP_QUEUE_DECLARE_METHOD, &declare, buf_span(&arguments));
     buf_free(&name);
     buf_free(&arguments);

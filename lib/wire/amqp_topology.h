@@ -32,7 +32,7 @@ void topology_name(const struct place *place, struct buf *out);
 
 /* Append the queue.declare of an inbox, hold, delay or parked place. */
 void topology_declare(struct buf *out, uint16_t channel, const struct config *config,
-                      const struct place *place, bool nowait);
+                      const struct place *place);
 
 /* Append the exchange.declare of one of the three exchanges above. */
 void topology_declare_exchange(struct buf *out, uint16_t channel, const char *exchange);

@@ -22,6 +22,7 @@ struct message {
     /* An earlier move of this very message may have been published and not acknowledged, so it
      * may have a twin. Never on Redis, where moves are atomic. */
     bool maybe_twin;
+    uint64_t digest; /* of the body, so that a twin is told from another task of that id */
 
     /* It comes from a host queue, but a worker had taken it and may still be running it. */
     bool was_delivered;

@@ -9,8 +9,6 @@
 #include "proxy/net/log.h"
 #include "proxy/net/tls.h"
 
-#pragma weak amqp_door_protocol
-
 enum {
     SPARE_DESCRIPTORS = 64, /* for the scheduler's links, the web page and reloads */
     DRAIN_TICK_MS = 50,

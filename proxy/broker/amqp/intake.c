@@ -1,4 +1,5 @@
 /* Showing deliveries to the scheduler, in batches. */
+#include "lib/base/hash.h"
 #include "lib/wire/amqp_carry.h"
 #include "proxy/broker/amqp/rabbit.h"
 
@@ -29,10 +30,12 @@ static void describe(struct rabbit *rabbit, const struct delivery *delivery,
                      struct message *message)
 {
     const struct parcel *parcel = delivery->parcel;
+    uint64_t digest = hash_add(HASH_START, parcel->body);
     message->from = delivery->queue->place;
     message->from.priority = amqp_content_priority(&parcel->content);
     message->ticket = carry_ticket(&parcel->content);
     message->maybe_twin = parcel->redelivered;
+    message->digest = MAX(digest, 1);
     message->was_delivered = parcel->redelivered && message->from.kind == PLACE_HOST;
     message->problem.text[0] = '\0';
     message->verdict = read_task(rabbit, parcel, message);

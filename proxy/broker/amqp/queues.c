@@ -135,7 +135,7 @@ static void declare(struct queue *queue)
     struct rabbit *rabbit = queue->rabbit;
     struct buf frame = { 0 };
     topology_declare(&frame, rabbit_channel_number(rabbit->requests), rabbit->setup.config,
-                     &queue->place, false);
+                     &queue->place);
     rabbit_ask_frame(rabbit->requests, &frame, on_declared, queue);
     queue->presence = QUEUE_ASKED_FOR;
 }

@@ -31,6 +31,13 @@ static void set_consumed(struct queue *queue, bool wanted)
     rabbit_run_soon(rabbit);
 }
 
+static bool is_swept(const struct family *family)
+{
+    const struct rabbit *rabbit = family->rabbit;
+    return family->watched && rabbit->sweeping &&
+           config_manages(rabbit->setup.config, family->name);
+}
+
 static void on_original_bound(void *context, const struct answer *answer)
 {
     struct queue *original = context;
@@ -44,7 +51,7 @@ static void on_original_bound(void *context, const struct answer *answer)
     } else {
         original->presence = QUEUE_THERE;
         family->pause_ms = 0;
-        set_consumed(original, family->watched && family->rabbit->sweeping);
+        set_consumed(original, is_swept(family));
         rabbit_mark(original);
     }
 }
@@ -74,7 +81,7 @@ void rabbit_tend_original(struct family *family, int64_t now_ms)
         NOTIFY(family->rabbit, warning, text);
         free(text);
     }
-    if (original->unsent || (family->watched && now_ms >= family->look_again_ms))
+    if (original->unsent || (is_swept(family) && now_ms >= family->look_again_ms))
         rabbit_find_original(family);
 }
 
@@ -82,7 +89,7 @@ void rabbit_tend_original(struct family *family, int64_t now_ms)
 static void follow_sweeping(struct family *family)
 {
     struct queue *original = rabbit_member(family, PLACE_ORIGINAL, 0);
-    if (!family->rabbit->sweeping)
+    if (!is_swept(family))
         set_consumed(original, false);
     else if (!original->consumed && original->presence == QUEUE_THERE)
         original->presence = QUEUE_UNKNOWN;

@@ -1,0 +1,232 @@
+/* The door for RabbitMQ: cuts both streams into frames, and hands on those that matter. */
+#include <stdlib.h>
+
+#include "proxy/door/amqp_session.h"
+
+enum {
+    /* RabbitMQ cannot split a header frame, so one that it has added to may pass frame_max. */
+    LARGEST_BROKER_FRAME = 64 << 20,
+    POOL_PAGE_SIZE = 256,
+};
+
+void session_send_out(struct session *session, enum side to)
+{
+    relay_send(session->relay, to, buf_span(&session->out));
+    buf_truncate(&session->out, 0);
+}
+
+void session_send(struct session *session, enum side to, uint16_t channel, uint32_t method,
+                  const void *fields)
+{
+    amqp_method_write(&session->out, channel, method, fields);
+    session_send_out(session, to);
+}
+
+enum fate session_refuse(struct session *session, uint16_t code, const char *why)
+{
+    char *text = xasprintf("headroom: %s", why);
+    amqp_connection_close_t notice = { .reply_code = code, .reply_text = amqp_text(text) };
+    session_send(session, SIDE_CLIENT, 0, AMQP_CONNECTION_CLOSE_METHOD, &notice);
+    free(text);
+    relay_close(session->relay, "%s", why);
+    session->state = SESSION_OVER;
+    return FATE_TAKEN;
+}
+
+void *session_decode(struct session *session, const struct amqp_frame *frame)
+{
+    struct error err;
+    void *fields = amqp_method_read(frame, &session->pool, &err);
+    if (!fields)
+        session_refuse(session, AMQP_SYNTAX_ERROR, err.text);
+    return fields;
+}
+
+bool session_manages(const struct session *session, amqp_bytes_t name, char queue[NAME_SIZE])
+{
+    return session->is_managed_vhost && span_copy(queue, NAME_SIZE, amqp_span(name)) &&
+           config_manages(session->door->config, queue);
+}
+
+static enum fate on_client_method(struct session *session, const struct amqp_frame *frame,
+                                  struct span after)
+{
+    switch (frame->method) {
+    case AMQP_BASIC_PUBLISH_METHOD:
+        return publish_divert(session, frame, after);
+    case AMQP_BASIC_CONSUME_METHOD:
+        return fence_consume(session, frame);
+    case AMQP_BASIC_GET_METHOD:
+        return fence_get(session, frame);
+    case AMQP_BASIC_CANCEL_METHOD:
+        fence_cancel(session, frame);
+        return FATE_PASS;
+    case AMQP_QUEUE_DECLARE_METHOD:
+        return errand_length(session, frame);
+    case AMQP_QUEUE_PURGE_METHOD:
+        return errand_purge(session, frame);
+    default:
+        return FATE_PASS;
+    }
+}
+
+static enum fate on_client_frame(struct session *session, const struct amqp_frame *frame,
+                                 struct span after)
+{
+    if (session->errand.kind)
+        return FATE_WAIT;
+    if (session->state == SESSION_LEAVING)
+        return FATE_TAKEN;
+    if (frame->channel == 0)
+        return login_from_client(session, frame);
+    if (session->state == SESSION_LOGGING_IN || frame->channel >= session->own_channel)
+        return session_refuse(session, AMQP_CHANNEL_ERROR,
+                              "a frame came for a channel that cannot be open");
+    enum fate fate = on_client_method(session, frame, after);
+    if (fate != FATE_WAIT)
+        lane_note(session, SIDE_CLIENT, frame);
+    return fate;
+}
+
+static enum fate on_broker_method(struct session *session, const struct amqp_frame *frame)
+{
+    struct lane *lane = lane_of(session, frame->channel);
+    if (frame->method == AMQP_BASIC_RETURN_METHOD)
+        return publish_explain_return(session, frame);
+    if (frame->method == AMQP_BASIC_CANCEL_METHOD)
+        fence_cancel(session, frame);
+    if (frame->method != AMQP_BASIC_ACK_METHOD || !lane->drops_next_ack)
+        return FATE_PASS;
+    lane->drops_next_ack = false;
+    return FATE_TAKEN;
+}
+
+static enum fate on_broker_frame(struct session *session, const struct amqp_frame *frame,
+                                 struct span after)
+{
+    (void)after;
+    if (frame->channel == 0)
+        return login_from_broker(session, frame);
+    if (errand_from_broker(session, frame) == FATE_TAKEN || session->state != SESSION_OPEN)
+        return FATE_TAKEN;
+    if (!frame->method)
+        return FATE_PASS;
+    lane_note(session, SIDE_BROKER, frame);
+    return on_broker_method(session, frame);
+}
+
+static size_t take_frames(struct session *session, enum side from, struct span bytes)
+{
+    bool is_client = from == SIDE_CLIENT;
+    size_t used = 0;
+    while (session->state != SESSION_OVER && !(is_client && session->awaits_vhost)) {
+        struct amqp_frame frame;
+        struct error err;
+        struct span rest = { bytes.data + used, bytes.len - used };
+        enum amqp_parse result = amqp_frame_read(
+            rest, is_client ? session->frame_max : LARGEST_BROKER_FRAME, &frame, &err);
+        if (result == AMQP_PARSE_BAD && !is_client)
+            error_prefix(&err, "the broker cannot be understood: ");
+        if (result == AMQP_PARSE_BAD)
+            session_refuse(session, AMQP_FRAME_ERROR, err.text);
+        if (result != AMQP_PARSE_DONE)
+            break;
+
+        struct span after = { rest.data + frame.size, rest.len - frame.size };
+        enum fate fate = (is_client ? on_client_frame : on_broker_frame)(session, &frame, after);
+        if (fate == FATE_WAIT)
+            break;
+        if (fate == FATE_PASS && session->state != SESSION_OVER)
+            relay_send(session->relay, is_client ? SIDE_BROKER : SIDE_CLIENT,
+                       (struct span){ rest.data, frame.size });
+        used += frame.size;
+    }
+    return session->state == SESSION_OVER ? bytes.len : used;
+}
+
+/* An idle connection keeps no buffers. */
+static void tidy(struct session *session)
+{
+    empty_amqp_pool(&session->pool);
+    buf_free(&session->out);
+}
+
+static size_t from_client(void *context, struct span bytes)
+{
+    struct session *session = context;
+    size_t used = session->state == SESSION_NEW ? login_greet(session, bytes) : 0;
+    if (session->state != SESSION_NEW)
+        used +=
+            take_frames(session, SIDE_CLIENT, (struct span){ bytes.data + used, bytes.len - used });
+    if (session->consumers_lag)
+        fence_follow_bypass(session);
+    tidy(session);
+    return used;
+}
+
+static size_t from_broker(void *context, struct span bytes)
+{
+    size_t used = take_frames(context, SIDE_BROKER, bytes);
+    tidy(context);
+    return used;
+}
+
+static void bypass_changed(void *context)
+{
+    fence_follow_bypass(context);
+    tidy(context);
+}
+
+static bool may_close(void *context)
+{
+    struct session *session = context;
+    if (session->state == SESSION_OPEN && !session->errand.kind && lanes_are_at_rest(session))
+        login_dismiss(session);
+    return session->state == SESSION_OVER;
+}
+
+static void on_timer(void *context)
+{
+    struct session *session = context;
+    errand_go_on(session);
+    if (session->state == SESSION_DISMISSED)
+        login_leave(session);
+}
+
+void session_wake_after(struct session *session, int64_t ms)
+{
+    if (!session->timer)
+        session->timer = timer_new(session->door->loop, on_timer, session);
+    timer_after(session->timer, ms);
+}
+
+static void *open_session(struct relay *relay)
+{
+    struct session *session = xmalloc(sizeof *session);
+    *session = (struct session){ .relay = relay,
+                                 .door = relay_settings(relay),
+                                 .frame_max = AMQP_USUAL_FRAME_MAX };
+    init_amqp_pool(&session->pool, POOL_PAGE_SIZE);
+    return session;
+}
+
+static void close_session(void *context)
+{
+    struct session *session = context;
+    tidy(session);
+    fence_free(session);
+    timer_free(session->timer);
+    map_clear(&session->inboxes, free);
+    free(session->errand.queue);
+    free(session->lanes);
+    free(session);
+}
+
+/* AMQP has no words for a client before its handshake; it takes a hang-up as cause to retry. */
+const struct door_protocol amqp_door_protocol = {
+    .open = open_session,
+    .close = close_session,
+    .receive = { [SIDE_CLIENT] = from_client, [SIDE_BROKER] = from_broker },
+    .bypass_changed = bypass_changed,
+    .may_close = may_close,
+};

@@ -1,0 +1,156 @@
+/* A client that asks for a managed queue reads an empty one instead, under the same consumer tag.
+ * That queue is exclusive to its connection: a shared one would be down with its cluster node. */
+#include <event2/util.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "proxy/door/amqp_session.h"
+
+enum {
+    MOST_CONSUMER_BYTES = 1 << 20, /* kept for one connection */
+};
+
+/* Kept so that it can be moved between the fence and its queue when the bypass is switched. */
+struct consumer {
+    LIST_ENTRY(consumer) link;
+    uint16_t channel;
+    bool fenced;
+    char tag[AMQP_MAX_SHORT + 1];
+    struct buf request; /* the frame that starts it on its queue, with no reply */
+};
+
+static char *unique_name(const char *prefix)
+{
+    uint64_t unique;
+    evutil_secure_rng_get_bytes(&unique, sizeof unique);
+    return xasprintf("%s.%016" PRIx64, prefix, unique);
+}
+
+static amqp_bytes_t declare_fence(struct session *session, uint16_t channel)
+{
+    if (!session->fence)
+        session->fence = unique_name(PLACE_FENCE);
+    amqp_queue_declare_t declare = { .queue = amqp_text(session->fence),
+                                     .exclusive = true,
+                                     .nowait = true };
+    session_send(session, SIDE_BROKER, channel, AMQP_QUEUE_DECLARE_METHOD, &declare);
+    return declare.queue;
+}
+
+static void consume_fence(struct session *session, const struct consumer *consumer, bool nowait)
+{
+    amqp_basic_consume_t request = { .queue = declare_fence(session, consumer->channel),
+                                     .consumer_tag = amqp_text(consumer->tag),
+                                     .nowait = nowait };
+    session_send(session, SIDE_BROKER, consumer->channel, AMQP_BASIC_CONSUME_METHOD, &request);
+}
+
+static struct consumer *remember(struct session *session, uint16_t channel,
+                                 amqp_basic_consume_t request)
+{
+    struct consumer *consumer = xcalloc(1, sizeof *consumer);
+    consumer->channel = channel;
+    span_copy(consumer->tag, sizeof consumer->tag, amqp_span(request.consumer_tag));
+    if (!consumer->tag[0]) {
+        char *tag = unique_name(PLACE_PREFIX "ctag");
+        text_copy(consumer->tag, sizeof consumer->tag, tag);
+        free(tag);
+    }
+    request.consumer_tag = amqp_text(consumer->tag);
+    request.nowait = true;
+    struct buf frame = { 0 };
+    amqp_method_write(&frame, channel, AMQP_BASIC_CONSUME_METHOD, &request);
+    buf_add_span(&consumer->request, buf_span(&frame)); /* without the room that encoding took */
+    buf_free(&frame);
+    LIST_INSERT_HEAD(&session->consumers, consumer, link);
+    session->consumer_bytes += sizeof *consumer + consumer->request.len;
+    return consumer;
+}
+
+static void forget(struct session *session, struct consumer *consumer)
+{
+    session->consumer_bytes -= sizeof *consumer + consumer->request.len;
+    LIST_REMOVE(consumer, link);
+    buf_free(&consumer->request);
+    free(consumer);
+}
+
+enum fate fence_consume(struct session *session, const struct amqp_frame *frame)
+{
+    char queue[NAME_SIZE];
+    amqp_basic_consume_t *request = session_decode(session, frame);
+    if (!request || !session_manages(session, request->queue, queue))
+        return FATE_PASS;
+    if (session->consumer_bytes > MOST_CONSUMER_BYTES)
+        return session_refuse(session, AMQP_RESOURCE_ERROR,
+                              "it has too many consumers of managed queues; use more connections");
+    struct consumer *consumer = remember(session, frame->channel, *request);
+    consumer->fenced = !session->door->bypass;
+    request->consumer_tag = amqp_text(consumer->tag);
+    if (consumer->fenced)
+        consume_fence(session, consumer, request->nowait);
+    else
+        session_send(session, SIDE_BROKER, frame->channel, AMQP_BASIC_CONSUME_METHOD, request);
+    return FATE_TAKEN;
+}
+
+enum fate fence_get(struct session *session, const struct amqp_frame *frame)
+{
+    char queue[NAME_SIZE];
+    amqp_basic_get_t *request = session_decode(session, frame);
+    if (!request || session->door->bypass || !session_manages(session, request->queue, queue))
+        return FATE_PASS;
+    request->queue = declare_fence(session, frame->channel);
+    session_send(session, SIDE_BROKER, frame->channel, AMQP_BASIC_GET_METHOD, request);
+    return FATE_TAKEN;
+}
+
+void fence_cancel(struct session *session, const struct amqp_frame *frame)
+{
+    const amqp_basic_cancel_t *cancel = session_decode(session, frame);
+    struct consumer *consumer = cancel ? LIST_FIRST(&session->consumers) : NULL;
+    while (consumer && !(consumer->channel == frame->channel &&
+                         span_is(amqp_span(cancel->consumer_tag), consumer->tag)))
+        consumer = LIST_NEXT(consumer, link);
+    if (consumer)
+        forget(session, consumer);
+}
+
+/* Channel 0 has no consumers, and stands for all. */
+void fence_forget_channel(struct session *session, uint16_t channel)
+{
+    struct consumer *next;
+    for (struct consumer *consumer = LIST_FIRST(&session->consumers); consumer; consumer = next) {
+        next = LIST_NEXT(consumer, link);
+        if (consumer->channel == channel || channel == 0)
+            forget(session, consumer);
+    }
+}
+
+void fence_follow_bypass(struct session *session)
+{
+    session->consumers_lag = false;
+    struct consumer *consumer;
+    LIST_FOREACH(consumer, &session->consumers, link) {
+        const struct lane *lane = lane_of(session, consumer->channel);
+        if (consumer->fenced != session->door->bypass || session->state != SESSION_OPEN)
+            continue;
+        if (lane_is_publishing(lane)) {
+            session->consumers_lag = true;
+            continue;
+        }
+        amqp_basic_cancel_t cancel = { .consumer_tag = amqp_text(consumer->tag), .nowait = true };
+        session_send(session, SIDE_BROKER, consumer->channel, AMQP_BASIC_CANCEL_METHOD, &cancel);
+        consumer->fenced = !consumer->fenced;
+        if (consumer->fenced)
+            consume_fence(session, consumer, true);
+        else
+            relay_send(session->relay, SIDE_BROKER, buf_span(&consumer->request));
+    }
+}
+
+void fence_free(struct session *session)
+{
+    fence_forget_channel(session, 0);
+    free(session->fence);
+}

@@ -1,0 +1,186 @@
+/* A task published to a managed queue goes to its inbox instead, or comes back refused.
+ *
+ * To refuse one, we let RabbitMQ fail to route it, so that the return and the confirm are the
+ * broker's own, and its numbering of confirms holds. The reason rides in the routing key. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "proxy/door/amqp_session.h"
+
+#define REFUSAL_KEY PLACE_PREFIX "refused:"
+
+enum {
+    INBOX_TRUSTED_MS = 10000, /* a publish to a queue that has gone is confirmed, and dropped */
+};
+
+struct inbox {
+    int64_t seen_ms;
+    bool exists;
+    char name[];
+};
+
+/* What has arrived of a publish, right behind its method. */
+struct ahead {
+    bool has_all_needed;
+    struct amqp_content content;
+    struct span body;
+};
+
+void publish_note_inbox(struct session *session, const char *queue, bool exists)
+{
+    if (map_count(&session->inboxes) >= MAX_QUEUES)
+        map_clear(&session->inboxes, free);
+    struct buf name = { 0 };
+    place_name(&(struct place){ .kind = PLACE_INBOX, .queue = queue }, &name);
+    struct inbox *inbox = xmalloc(sizeof *inbox + name.len + 1);
+    *inbox = (struct inbox){ .seen_ms = clock_now_ms(), .exists = exists };
+    memcpy(inbox->name, buf_text(&name), name.len + 1);
+    free(map_put(&session->inboxes, queue, inbox));
+    buf_free(&name);
+}
+
+/* AMQP_PARSE_BAD if the next frame is not this channel's, of this type. A client may put others in
+ * between; its task is then not judged here, and is parked if it is bad. */
+static enum amqp_parse next_frame(const struct session *session, struct span *rest, uint8_t type,
+                                  uint16_t channel, struct span *payload)
+{
+    struct amqp_frame frame;
+    struct error err;
+    enum amqp_parse result = amqp_frame_read(*rest, session->frame_max, &frame, &err);
+    if (result != AMQP_PARSE_DONE)
+        return result;
+    *rest = (struct span){ rest->data + frame.size, rest->len - frame.size };
+    *payload = frame.payload;
+    return frame.type == type && frame.channel == channel ? AMQP_PARSE_DONE : AMQP_PARSE_BAD;
+}
+
+static enum fate look_ahead(struct session *session, uint16_t channel, struct span rest,
+                            bool will_judge, struct ahead *ahead)
+{
+    struct span header;
+    struct error err;
+    enum amqp_parse result = next_frame(session, &rest, AMQP_FRAME_HEADER, channel, &header);
+    if (result != AMQP_PARSE_DONE)
+        return result == AMQP_PARSE_MORE ? FATE_WAIT : FATE_PASS;
+    if (!amqp_content_read(header, &ahead->content, &err) ||
+        !amqp_table_check(ahead->content.properties[PROPERTY_HEADERS], &err))
+        return session_refuse(session, AMQP_SYNTAX_ERROR, err.text);
+    ahead->has_all_needed = will_judge && !amqp_task_needs_body(&ahead->content);
+    if (!will_judge || ahead->has_all_needed || !ahead->content.body_size)
+        return FATE_PASS;
+    result = next_frame(session, &rest, AMQP_FRAME_BODY, channel, &ahead->body);
+    ahead->has_all_needed =
+        result == AMQP_PARSE_DONE && ahead->body.len == ahead->content.body_size;
+    return result == AMQP_PARSE_MORE ? FATE_WAIT : FATE_PASS;
+}
+
+static enum task_verdict judge(struct session *session, const struct ahead *ahead,
+                               struct task *task, struct error *why)
+{
+    if (!ahead->has_all_needed)
+        return TASK_MALFORMED;
+    enum task_verdict verdict =
+        amqp_task_read(&ahead->content, ahead->body, &session->out, task, why);
+    buf_truncate(&session->out, 0);
+    if (verdict != TASK_GOOD ||
+        !(task->request.given & (1U << REQUEST_ROLE | 1U << REQUEST_SHARED)))
+        return verdict;
+    struct request request = task->request;
+    bool memory_auto;
+    bool known =
+        config_resolve(session->door->config, task->name, NULL, &request, &memory_auto, why);
+    return known ? TASK_GOOD : TASK_BAD_REQUEST;
+}
+
+static bool find_refusal(struct session *session, const struct ahead *ahead, struct task *task,
+                         struct error *why)
+{
+    int64_t most = session->door->config->max_message_bytes;
+    enum task_verdict verdict = judge(session, ahead, task, why);
+    if (verdict == TASK_MALFORMED || !task_may_be_refused(task))
+        return false;
+    if (ahead->content.body_size <= (uint64_t)most)
+        return verdict == TASK_BAD_REQUEST;
+    error_set(why, "the message is larger than max_message_size, %s; pass the data by reference",
+              size_text(most).text);
+    return true;
+}
+
+static enum fate send_to(struct session *session, uint16_t channel, amqp_basic_publish_t *publish,
+                         const char *key)
+{
+    publish->routing_key = amqp_text(key);
+    session_send(session, SIDE_BROKER, channel, AMQP_BASIC_PUBLISH_METHOD, publish);
+    return FATE_TAKEN;
+}
+
+static enum fate refuse(struct session *session, uint16_t channel, amqp_basic_publish_t *publish,
+                        const struct task *task, const char *why)
+{
+    session->door->hooks.refused(session->door->hook_context, task, why);
+    char key[AMQP_MAX_SHORT + 1];
+    size_t len = (size_t)snprintf(key, sizeof key, REFUSAL_KEY "%s", why);
+    if (len >= sizeof key) /* not inside a UTF-8 character */
+        for (len = sizeof key - 2; key[len] & 0x80; len--)
+            key[len] = '\0';
+    publish->mandatory = true;
+    return send_to(session, channel, publish, key);
+}
+
+static enum fate divert(struct session *session, uint16_t channel, amqp_basic_publish_t *publish,
+                        const char *queue)
+{
+    const struct inbox *inbox = map_get(&session->inboxes, queue);
+    if (!inbox || llabs(clock_now_ms() - inbox->seen_ms) > INBOX_TRUSTED_MS) {
+        errand_find_inbox(session, queue);
+        return FATE_WAIT;
+    }
+    session->door->hooks.diverted(session->door->hook_context, queue);
+
+    /* With no inbox, and no right to declare one, it is left to the sweep. */
+    return inbox->exists ? send_to(session, channel, publish, inbox->name) : FATE_PASS;
+}
+
+enum fate publish_divert(struct session *session, const struct amqp_frame *frame, struct span after)
+{
+    const struct door_settings *door = session->door;
+    char queue[NAME_SIZE];
+    amqp_basic_publish_t *publish = session_decode(session, frame);
+    if (!publish || publish->exchange.len || !session_manages(session, publish->routing_key, queue))
+        return FATE_PASS;
+
+    /* Without confirms, any refusal would surface in a later call, and cost that task too. */
+    bool confirms = lane_of(session, frame->channel)->confirms;
+    struct ahead ahead = { 0 };
+    enum fate fate = look_ahead(session, frame->channel, after, confirms || door->bypass, &ahead);
+    if (fate != FATE_PASS)
+        return fate;
+
+    struct task task;
+    struct error why;
+    if (door->bypass) {
+        if (judge(session, &ahead, &task, &why) == TASK_GOOD)
+            door->hooks.relayed(door->hook_context, &task);
+        return FATE_PASS;
+    }
+    if (find_refusal(session, &ahead, &task, &why))
+        return refuse(session, frame->channel, publish, &task, why.text);
+    return divert(session, frame->channel, publish, queue);
+}
+
+enum fate publish_explain_return(struct session *session, const struct amqp_frame *frame)
+{
+    amqp_basic_return_t *notice = session_decode(session, frame);
+    struct span why = notice ? amqp_span(notice->routing_key) : span_of("");
+    if (!span_skip(&why, span_of(REFUSAL_KEY)))
+        return FATE_PASS;
+    char text[AMQP_MAX_SHORT + 1];
+    (void)snprintf(text, sizeof text, "headroom: %.*s", SPAN_ARG(why));
+    notice->reply_text = amqp_text(text);
+    notice->routing_key = amqp_text("");
+    session_send(session, SIDE_CLIENT, frame->channel, AMQP_BASIC_RETURN_METHOD, notice);
+
+    /* py-amqp raises at the return, and would take the ack for that of its next publish. */
+    lane_of(session, frame->channel)->drops_next_ack = session->is_py_amqp;
+    return FATE_TAKEN;
+}
