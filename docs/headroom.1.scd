@@ -1,0 +1,168 @@
+headroom(1)
+
+# NAME
+
+headroom - hold each Celery task until it fits on a host
+
+# SYNOPSIS
+
+*headroom* _command_ [*-c* _FILE_] [_options_]
+
+# DESCRIPTION
+
+headroom stands between Celery and its broker, Redis or RabbitMQ. A task says
+how much memory and CPU it needs, in its headers or by a rule, and waits in the
+broker until a host has that much free. To use it, write a capacity file for
+each host, start *headroom run*, and put its address in Celery's broker_url.
+
+The other commands reach the daemon through the ledger's Redis, so they work on
+any machine that has the configuration.
+
+# OPTIONS
+
+*-c* _FILE_, *--config* _FILE_
+	The settings; see *headroom.conf*(5).
+
+*--json*
+	Print JSON, for programs. For the commands that print state.
+
+*--help*, *--version*
+	List the commands, or a command's options; print the release.
+
+# COMMANDS
+
+## run
+
+The daemon, in the foreground, logging to standard error. SIGHUP reloads.
+SIGTERM closes each connection when that is harmless; SIGINT stops at once.
+
+*--broker* _URL_, *--state* _URL_, *--listen* _ADDR_
+	Override the settings of those names.
+
+*--only* door|scheduler
+	Run one half, so that restarting the scheduler drops no connection.
+
+*--bypass*
+	Turn the bypass on before serving.
+
+*--verbose*
+	Log each admission and each ending.
+
+## agent
+
+Run on a worker host. It measures the host's and each task's memory, and applies
+pins, quotas and weights.
+
+*--state* _URL_, *--state-prefix* _TEXT_
+	The ledger's Redis, and the scheduler's state_prefix.
+
+*--host* _NAME_
+	What follows @ in the workers' names. The default is the machine's name.
+
+*--memory-cgroup* _DIR_
+	The cgroup whose memory limit counts. The default is the agent's own.
+
+*--cpu-cgroup* _DIR_
+	A cgroup around the workers, inside which it may set quotas and weights.
+
+## check
+
+Read the files and print what they mean, try the broker and the ledger, and list
+the live workers with their hosts. It needs no daemon.
+
+*--offline*
+	Read only the files.
+
+## status
+
+Show hosts, queues, roles and warnings. Fails if no scheduler is alive.
+
+*--watch*
+	Redraw every second.
+
+## tasks
+
+List tasks.
+
+*--running*, *--held*, *--parked*
+	Only those.
+
+*--limit* _N_
+	At most _N_ of each kind.
+
+## why [TASK_ID]
+
+Say where the task is and what it waits for; with no id, the same for every
+class of waiting tasks.
+
+## sizes
+
+List requested beside measured memory for each task name, and suggest a size.
+
+## reload
+
+Have every daemon apply the changed files, all or nothing.
+
+## drain HOST, undrain HOST
+
+Stop, or resume, placing tasks on a host. Running tasks go on.
+
+*--wait*
+	With *drain*, return once none is left.
+
+## reserve NAME, unreserve NAME
+
+Set room aside with no task, as soon as it frees up; or give it back.
+
+*--host* _HOST_, *--memory* _SIZE_, *--cpus* _N_
+	Where, and how much.
+
+*--for* _DURATION_
+	End it after this long.
+
+## retry ID, drop ID
+
+Send a parked or held task through intake again, or delete it.
+
+*--memory*, *--cpus*, *--shared*, *--resources*, *--role*, *--pin*, *--cpu-limit*, *--cpu-weight*
+	With *retry*, each takes a value that replaces the request header of its name.
+
+## forget HOST
+
+Give your word that a silent host is dead, which frees the room of its tasks.
+
+## bypass on|off
+
+On: move every waiting task and every worker back to the original queues, and
+only relay. It works with the daemon dead. Off: resume admission.
+
+## simulate TRACE.csv
+
+Replay a workload on the capacity files, in virtual time, and print the waits,
+the use of each host and the makespan.
+
+# ENVIRONMENT
+
+*HEADROOM_CONFIG*
+	The settings, when there is no *-c*.
+
+*HEADROOM_STATE*
+	For *agent*, in place of *--state*. It keeps a password out of *ps*(1).
+
+# FILES
+
+_./headroom.conf_, _/etc/headroom/headroom.conf_
+	The first that exists is the default. With neither, headroom serves a local
+	Redis on port 6380.
+
+_/etc/default/headroom_, _/etc/default/headroom-agent_
+	The environment of the systemd units: headroom, or headroom@door with
+	headroom@scheduler; and headroom-agent.
+
+# EXIT STATUS
+
+0 is success, 1 a failure, and 2 wrong usage.
+
+# SEE ALSO
+
+*headroom.conf*(5), and the manual in _share/doc/headroom_.
