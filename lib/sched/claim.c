@@ -10,8 +10,11 @@
 
 #include "lib/sched/state.h"
 
+/* In a small fleet every host is compared for a claim. In a large one a sample does: some other
+ * host usually has room before the claimed one, and the cost must not grow with the fleet. */
 enum {
-    CANDIDATES = 8 /* hosts compared for one claim, so that its cost does not grow with the fleet */
+    SMALL_FLEET = 32,
+    SAMPLE = 3
 };
 
 static int64_t after_claim_wait(const struct sched *sched, int64_t ms)
@@ -87,14 +90,14 @@ static bool claim_host(struct sched *sched, struct sched_class *class)
     const struct demand *demand = &class->head;
     struct sched_host *best = NULL;
     struct forecast soonest = { 0 };
-    unsigned candidates = 0;
+    size_t candidates = sched->host_count <= SMALL_FLEET ? SMALL_FLEET : SAMPLE;
     struct sched_host *host;
     TAILQ_FOREACH(host, &sched->hosts, link) {
-        if (host->touch <= class->claim_seen_touch || candidates == CANDIDATES)
+        if (host->touch <= class->claim_seen_touch || candidates == 0)
             break;
         if (host->claim.class || !is_claimable(host, demand))
             continue;
-        candidates++;
+        candidates--;
         struct forecast forecast =
             forecast_room(host, balance_for(host, demand), demand, sched->now_ms);
         if (!best || forecast.likely_ms < soonest.likely_ms) {
@@ -171,7 +174,9 @@ bool claims_make(struct sched *sched)
     size_t owed = 0;
     for (size_t i = 0; i < sched->passed_count; i++) {
         struct sched_class *class = sched->passed[i];
-        if (!class->claimed && class->claim_from_ms <= sched->now_ms) {
+        if (class->claim_from_ms > sched->now_ms) {
+            sched->wake_ms = MIN(sched->wake_ms, class->claim_from_ms);
+        } else {
             sched->passed[i] = sched->passed[owed];
             sched->passed[owed++] = class;
         }
@@ -234,6 +239,12 @@ bool claim_allows(const struct sched *sched, const struct sched_worker *worker,
     const struct sched_host *host = worker->host;
     const struct claim *claim = &host->claim;
     const struct demand *claimant = &claim->class->head;
+    bool ends_in_time = runtimes_end_within(demand->runtimes, claim->deadline_ms - sched->now_ms);
+    /* The usual answer, and far cheaper to reach than the rest. */
+    int64_t most_bytes = MAX(claim->beside.bytes, host->free.bytes - claimant->size.bytes);
+    if (!ends_in_time && !amount_fits(demand->size.bytes, most_bytes))
+        return false;
+
     struct room balance = balance_for(host, claimant);
     struct room size = size_beside(worker, demand, claimant);
     if (room_fits(size, room_max(claim->beside, balance)) &&
@@ -246,6 +257,5 @@ bool claim_allows(const struct sched *sched, const struct sched_worker *worker,
         !room_is_empty(room_sub(NO_ROOM, balance)) ||
         (!claimant->plain && (grant_lacking_resource(host, claimant->request) ||
                               !grant_cores_free(host, claimant->request)));
-    return claimant_must_wait &&
-           runtimes_end_within(demand->runtimes, claim->deadline_ms - sched->now_ms);
+    return ends_in_time && claimant_must_wait;
 }

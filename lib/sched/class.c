@@ -4,12 +4,18 @@
 
 #include "lib/sched/state.h"
 
+/* Tasks that need more than half of any host run one to a host. Left for last, they end a batch
+ * with nothing small to fill the rest, so they count as this much older. */
+enum {
+    HEAD_START_MS = 1000
+};
+
 static bool stands_before(const struct sched_class *a, const struct sched_class *b)
 {
     if (a->rank != b->rank)
         return a->rank < b->rank;
-    if (a->since_ms != b->since_ms)
-        return a->since_ms < b->since_ms;
+    if (a->order_ms != b->order_ms)
+        return a->order_ms < b->order_ms;
     return a->serial < b->serial;
 }
 
@@ -56,7 +62,11 @@ static void join_line(struct sched *sched, struct sched_class *class, const stru
     class->head.request = &class->request;
     class->rank = head->rank;
     class->since_ms = head->since_ms;
+    fleet_add_up(sched);
+    bool runs_alone = class->head.size.bytes > sched->largest_bytes / 2;
+    class->order_ms = head->since_ms - (runs_alone ? HEAD_START_MS : 0);
     class->in_line = true;
+    class->limited = false;
     class->seen_touch = 0;
     class->fit_fleet = 0;
     claim_schedule(sched, class);

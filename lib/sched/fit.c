@@ -34,6 +34,7 @@ void fleet_add_up(struct sched *sched)
         return;
     sched->total_fleet = sched->fleet;
     sched->total = NO_ROOM;
+    sched->largest_bytes = 0;
     sched->total_resources.count = 0;
     const struct sched_host *host;
     TAILQ_FOREACH(host, &sched->hosts, link) {
@@ -42,6 +43,7 @@ void fleet_add_up(struct sched *sched)
             continue;
         if (room.cpu_millis == UNLIMITED)
             room.cpu_millis = 0;
+        sched->largest_bytes = MAX(sched->largest_bytes, room.bytes);
         room.bytes = MIN(room.bytes, UNLIMITED - sched->total.bytes);
         sched->total = room_add(sched->total, room);
         amounts_accumulate(&sched->total_resources, &host->resources, 1);
@@ -147,13 +149,14 @@ enum fit fit_class(struct sched *sched, struct sched_class *class)
     return class->fit;
 }
 
-/* 0, 1, 2, 3, 4, 6, 8, 12, 16, 24, ...: the first of these that is at least `amount`. */
+/* Round up to one of eight steps between powers of two: 16, 18, 20, ... 32, 36, 40. Coarser classes
+ * hide tasks that would fit behind a head that does not. */
 static int64_t bucket(int64_t amount)
 {
-    int64_t power = 1;
-    while (power < amount)
-        power *= 2;
-    return amount <= power / 4 * 3 ? power / 4 * 3 : power;
+    int64_t step = 1;
+    while (step * 16 < amount)
+        step *= 2;
+    return (amount + step - 1) / step * step;
 }
 
 /* Names are escaped, so that no two classes can spell the same key. */

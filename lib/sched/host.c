@@ -124,6 +124,7 @@ struct sched_host *sched_host_add(struct sched *sched, const char *name)
     host->available_bytes = -1;
     host->opening = (struct opening){ .serial = ++sched->serial, .host = host };
     TAILQ_INSERT_TAIL(&sched->hosts, host, link);
+    sched->host_count++;
     sched_host_changed(sched, host);
     return host;
 }
@@ -140,6 +141,7 @@ void sched_host_remove(struct sched *sched, struct sched_host *host)
     }
     sched_host_changed(sched, host);
     TAILQ_REMOVE(&sched->hosts, host, link);
+    sched->host_count--;
     if (sched->last_fit == host)
         sched->last_fit = NULL;
     segments_free(sched, host);

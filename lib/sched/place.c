@@ -78,54 +78,49 @@ static void search_for_slotless(const struct sched *sched, const struct sched_cl
         consider(sched, host, class, best);
 }
 
-static bool find_host(struct sched *sched, struct sched_class *class, struct room allowance,
-                      struct verdict *best)
+static bool find_host(const struct sched *sched, struct sched_class *class, struct verdict *best)
 {
-    const struct demand *head = &class->head;
-    bool slotless = head->size.slots == 0;
-    class->limited = !slotless && !room_fits(head->size, allowance);
-    if (class->limited)
-        return false;
-
-    if (slotless)
+    if (class->head.size.slots == 0)
         search_for_slotless(sched, class, best);
     else if (class->seen_touch == 0)
         search_openings(sched, class, best);
     else
         search_touched(sched, class, best);
-    if (best->worker)
-        return true;
-
-    /* Whether its segments are within the limit can change with no host being touched. */
-    class->limited = !head->plain && !slotless && !room_fits(demand_whole(head), allowance);
-    class->seen_touch = class->limited ? 0 : sched->touch;
-    return false;
+    class->seen_touch = sched->touch;
+    return best->worker != NULL;
 }
 
-static void pass_over(struct sched *sched, struct sched_class *class)
+static bool find_host_within_limit(struct sched *sched, struct sched_class *class,
+                                   struct verdict *best)
 {
-    if (class->limited)
+    const struct demand *head = &class->head;
+    struct room allowance = role_allowance(head->role, class);
+    bool exempt = head->size.slots == 0;
+    if ((exempt || room_fits(head->size, allowance)) && find_host(sched, class, best))
+        return true;
+
+    /* The limit can make way with no host being touched, so such a failure is not remembered. */
+    class->limited = !exempt && !room_fits(demand_whole(head), allowance);
+    if (class->limited) {
+        class->seen_touch = 0;
         claim_drop(sched, class);
-    if (class->claimed || class->head.size.slots == 0)
-        return;
-    sched->passed[sched->passed_count++] = class;
-    if (class->claim_from_ms > sched->now_ms)
-        sched->wake_ms = MIN(sched->wake_ms, class->claim_from_ms);
+    }
+    return false;
 }
 
 static struct sched_class *first_in_role(struct sched *sched, const struct sched_role *role,
                                          struct verdict *verdict)
 {
-    struct room allowance = role_allowance(role, NULL);
+    bool has_limit = role->limit.bytes < UNLIMITED || role->limit.cpu_millis < UNLIMITED;
     for (size_t i = 0; i < role->line_count; i++) {
         struct sched_class *class = role->line[i];
         if (!class->ready)
             continue;
-        if (find_host(sched, class,
-                      class == role->limit_claim ? role_allowance(role, class) : allowance,
-                      verdict))
+        if (has_limit ? find_host_within_limit(sched, class, verdict)
+                      : find_host(sched, class, verdict))
             return class;
-        pass_over(sched, class);
+        sched->passed[sched->passed_count] = class;
+        sched->passed_count += !class->claimed & (class->head.size.slots > 0);
     }
     return NULL;
 }
@@ -134,7 +129,6 @@ static struct sched_class *first_that_fits(struct sched *sched, struct verdict *
 {
     *verdict = (struct verdict){ 0 };
     sched->passed_count = 0;
-    sched->wake_ms = sched->review_ms;
     for (size_t i = 0; i < sched->role_count; i++) {
         struct sched_class *class = first_in_role(sched, sched->roles[i], verdict);
         if (class)
@@ -149,7 +143,7 @@ static void note_overtaking(struct sched *sched, const struct sched_class *winne
 {
     for (size_t i = 0; i < sched->passed_count && winner->head.size.slots > 0; i++) {
         struct sched_class *class = sched->passed[i];
-        if (class->old_from_ms <= sched->now_ms &&
+        if (class->old_from_ms <= sched->now_ms && class->claim_from_ms > sched->now_ms &&
             (class->limited ? class->head.role == winner->head.role
                             : sched_worker_takes(worker, &class->head)))
             class->claim_from_ms = class->old_from_ms;
@@ -175,6 +169,7 @@ static struct sched_class *choose(struct sched *sched, struct verdict *verdict)
     for (;;) {
         keep_promises(sched);
         sched->settled = true;
+        sched->wake_ms = sched->review_ms;
         struct sched_class *class = first_that_fits(sched, verdict);
         if (class)
             note_overtaking(sched, class, verdict->worker);
@@ -185,6 +180,8 @@ static struct sched_class *choose(struct sched *sched, struct verdict *verdict)
         if (class &&
             (!claimed || (!verdict->worker->host->claim.class && !class->head.role->limit_claim)))
             return class;
+        if (class)
+            class->seen_touch = 0;
     }
 }
 

@@ -23,6 +23,7 @@ void sched_configure(struct sched *sched, const struct config *config)
     struct sched_class *class;
     LIST_FOREACH(class, &sched->classes, link) {
         class->seen_touch = 0;
+        class->limited = false;
         claim_schedule(sched, class);
     }
 }

@@ -167,8 +167,8 @@ struct sched_worker {
 };
 
 struct sched_class {
-    uint64_t seen_touch; /* it fits no host touched this long ago; 0: unknown */
-    int64_t since_ms;
+    /* Every pass reads these, so they are kept together. */
+    uint64_t seen_touch;   /* it fits no host touched this long ago; 0: unknown */
     int64_t old_from_ms;   /* from then on, being overtaken earns it a claim */
     int64_t claim_from_ms; /* from then on, it is owed one */
     struct sched_host *claimed;
@@ -176,7 +176,10 @@ struct sched_class {
     bool in_line; /* `head` is valid */
     bool limited; /* by its role, when last tried */
     struct demand head;
+
     int rank;
+    int64_t since_ms;
+    int64_t order_ms; /* `since_ms`, less any head start */
     int64_t count;
     uint64_t serial;
     void *owner;
@@ -216,6 +219,7 @@ struct sched {
     int64_t review_ms;
 
     TAILQ_HEAD(, sched_host) hosts; /* the last touched first */
+    size_t host_count;
     uint64_t touch;
     uint64_t claims_seen_touch;
     struct opening *openings; /* hosts that could take a task, fullest first */
@@ -226,6 +230,7 @@ struct sched {
     uint64_t fleet;       /* counts their changes */
     uint64_t total_fleet; /* its value when the totals were added up */
     struct room total;
+    int64_t largest_bytes;
     struct amounts total_resources;
     struct capacity const **absent; /* of files and templates that no added host stands for */
     size_t absent_count;

@@ -1,0 +1,153 @@
+/* Claims and back-fill. */
+#include "tests/unit/scene.h"
+
+#define CLAIM_AFTER_2S "[proxy]\nclaim_after = 2s\n"
+
+/* Keep small tasks ending at different times, so that the host never empties by itself. */
+static void start_flood(const char *request)
+{
+    scene_submit("first", request, 500, .copies = 3);
+    scene_submit("flood", request, 1000, .copies = 500);
+    scene_skip(100);
+}
+
+START_TEST(a_large_task_gets_through_an_older_flood)
+{
+    scene_start(CLAIM_AFTER_2S);
+    scene_host("alpha", "memory = 32G", 8);
+    start_flood("memory=5G");
+    scene_submit("large", "memory=30G", 1000);
+    scene_skip(2499);
+    scene_expect(2500, "");
+    scene_expect_why("large", "memory: needs 30G; alpha has 17G free of 32G; it has claimed alpha");
+    scene_expect_why(
+        "flood", "claim: needs 5G; alpha is claimed by large, which needs 30G and has waited 2.4s");
+    scene_expect(4000, "3s large -> alpha\n"
+                       "4s 6 x flood -> alpha\n");
+}
+END_TEST
+
+START_TEST(what_fits_beside_the_claim_still_runs)
+{
+    scene_start(CLAIM_AFTER_2S);
+    scene_host("alpha", "memory = 32G", 8);
+    scene_submit("busy", "memory=10G", 9000);
+    scene_skip(0);
+    scene_submit("large", "memory=30G", 1000);
+    scene_skip(3000);
+    scene_submit("tiny", "memory=1G", FOREVER, .copies = 3);
+    scene_expect(9000, "3s 2 x tiny -> alpha\n"
+                       "9s large -> alpha\n");
+}
+END_TEST
+
+START_TEST(tasks_known_to_end_in_time_fill_the_gap)
+{
+    scene_start(CLAIM_AFTER_2S);
+    scene_host("alpha", "memory = 32G", 8);
+    scene_submit("busy", "memory=1G", 10000);
+    scene_submit("brief", "memory=1G", 3000, .copies = 3);
+    scene_skip(10000);
+
+    scene_submit("busy", "memory=20G", 10000);
+    scene_skip(0);
+    scene_submit("large", "memory=30G", 1000);
+    scene_skip(12000);
+    scene_submit("stranger", "memory=5G", 1000);
+    scene_submit("brief", "memory=10G", 3000, .copies = 3);
+    scene_expect(20000, "12s brief -> alpha\n"
+                        "15s brief -> alpha\n"
+                        "20s large -> alpha\n");
+}
+END_TEST
+
+START_TEST(the_host_likely_to_free_first_is_claimed)
+{
+    scene_start(CLAIM_AFTER_2S);
+    scene_host("alpha", "memory = 32G", 8);
+    scene_host("beta", "memory = 32G", 8);
+    for (int64_t ms = 0; ms <= 60000; ms += 60000) {
+        scene_skip(ms);
+        scene_submit("hour", "memory=17G", 60000);
+        scene_submit("minute", "memory=20G", 10000);
+    }
+    scene_submit("large", "memory=30G", 1000);
+    scene_skip(63000);
+    ck_assert_ptr_nonnull(strstr(scene_why("large"), "it has claimed beta"));
+}
+END_TEST
+
+START_TEST(a_stream_of_segment_users_cannot_keep_a_claim_out)
+{
+    scene_start(CLAIM_AFTER_2S);
+    scene_host("alpha", "memory = 32G", 6);
+    start_flood("memory=10M;shared=DB:8G");
+    scene_submit("large", "memory=30G", FOREVER);
+    scene_skip(2100);
+    scene_expect(3000, "3s large -> alpha\n");
+}
+END_TEST
+
+START_TEST(a_claim_gathers_named_resources)
+{
+    scene_start(CLAIM_AFTER_2S);
+    scene_host("alpha", "memory = 32G\nresources = gpu:6", 8);
+    start_flood("resources=gpu:1");
+    scene_submit("train", "resources=gpu:6", FOREVER);
+    scene_skip(2100);
+    scene_expect(3000, "3s train -> alpha gpu 0-5\n");
+}
+END_TEST
+
+START_TEST(a_large_task_gets_through_its_own_roles_limit)
+{
+    scene_start(CLAIM_AFTER_2S "[role batch]\nlimit_memory = 32G\n");
+    scene_host("alpha", "memory = 100G", 20);
+    start_flood("memory=5G;role=batch");
+    scene_submit("large", "memory=30G;role=batch", FOREVER);
+    scene_skip(2100);
+    scene_expect(3000, "3s large -> alpha\n");
+}
+END_TEST
+
+START_TEST(a_guarantee_outranks_a_claim)
+{
+    scene_start(CLAIM_AFTER_2S "[role reports]\nguarantee_memory = 8G\n");
+    scene_host("alpha", "memory = 32G", 8);
+    scene_submit("busy", "memory=10G", FOREVER);
+    scene_skip(0);
+    scene_submit("large", "memory=24G", 1000);
+    scene_skip(3000);
+    scene_submit("report", "memory=8G;role=reports", 1000);
+    scene_expect(3000, "3s report -> alpha\n");
+}
+END_TEST
+
+START_TEST(a_claim_that_measurement_rules_out_is_dropped)
+{
+    scene_start(CLAIM_AFTER_2S);
+    struct sched_host *alpha = scene_host("alpha", "memory = 32G", 8);
+    scene_submit("busy", "memory=10G", 4000);
+    scene_skip(0);
+    scene_submit("large", "memory=30G", 1000);
+    scene_skip(3000);
+    scene_submit("small", "memory=5G", 1000);
+    scene_expect(3000, "");
+    sched_host_set_measured(scene_sched, alpha, 15 * GIB, 0);
+    scene_expect(3000, "3s small -> alpha\n");
+}
+END_TEST
+
+void unit_add_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, NULL, scene_end);
+    tcase_add_test(tests, a_large_task_gets_through_an_older_flood);
+    tcase_add_test(tests, what_fits_beside_the_claim_still_runs);
+    tcase_add_test(tests, tasks_known_to_end_in_time_fill_the_gap);
+    tcase_add_test(tests, the_host_likely_to_free_first_is_claimed);
+    tcase_add_test(tests, a_stream_of_segment_users_cannot_keep_a_claim_out);
+    tcase_add_test(tests, a_claim_gathers_named_resources);
+    tcase_add_test(tests, a_large_task_gets_through_its_own_roles_limit);
+    tcase_add_test(tests, a_guarantee_outranks_a_claim);
+    tcase_add_test(tests, a_claim_that_measurement_rules_out_is_dropped);
+}
