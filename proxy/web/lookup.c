@@ -1,7 +1,6 @@
 /* `headroom why TASK_ID`, over HTTP. The only question that the web ever puts to the leader. */
 #include <event2/keyvalq_struct.h>
 
-#include "lib/wire/plain.h"
 #include "proxy/ledger/ask.h"
 #include "proxy/web/views.h"
 
@@ -25,7 +24,7 @@ static bool ask_leader(struct feed *feed)
 {
     struct web *web = feed->context;
     struct lookup *lookup = (struct lookup *)feed;
-    json_t *question = json_pack("{s:s, s:o}", "ask", "why", "id", plain_text(span_of(lookup->id)));
+    json_t *question = json_pack("{s:s, s:s}", "ask", "why", "id", lookup->id);
     lookup->ask =
         ask_start(web->loop, web->redis, &web->names, ASK_LEADER, question, on_answer, lookup);
     return true;
@@ -40,6 +39,9 @@ static bool read_id(struct evhttp_request *request, char id[NAME_SIZE])
     const char *given = evhttp_find_header(&fields, "id");
     bool good = given && given[0] && span_copy(id, NAME_SIZE, span_of(given));
     evhttp_clear_headers(&fields);
+    json_t *text = good ? json_string(id) : NULL; /* NULL unless it is UTF-8 */
+    good = text != NULL;
+    json_decref(text);
     return good;
 }
 

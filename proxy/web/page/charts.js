@@ -1,9 +1,10 @@
 // The graphs, from a ring of samples (lib/stats/history.h).
 import { clock, count, duration, html, svg } from "./format.js";
 
-const HEIGHT = 132;
+const HEIGHT = 124;
 const MARGIN = { left: 48, right: 8, top: 8, bottom: 20 };
 const GAP_STEPS = 3; // samples further apart than this are not joined
+const MEAN_SECONDS = 10; // the least over which a rate or a mean is taken
 
 const level = (name) => (sample) => sample.levels[name];
 
@@ -11,7 +12,7 @@ const level = (name) => (sample) => sample.levels[name];
 const ratio = (above, below) => (sample, before) => {
   const grew = (name) => (name === "time" ? sample.time - before.time
     : sample.totals[name] - before.totals[name]);
-  return before && grew(below) > 0 && grew(above) >= 0 ? grew(above) / grew(below) : undefined;
+  return grew(below) > 0 && grew(above) >= 0 ? grew(above) / grew(below) : undefined;
 };
 
 const WHOLE = { text: count, least: 4, whole: true };
@@ -24,23 +25,27 @@ const TIME = {
 };
 
 const CHARTS = [
-  ["Tasks", WHOLE, { running: level("running"), held: level("held") }],
-  ["Memory use", SHARE, { reserved: level("reserved"), measured: level("measured") }],
+  ["Running", WHOLE, { tasks: level("running") }],
+  ["Held", WHOLE, { tasks: level("held") }],
+  ["Memory", SHARE, { reserved: level("reserved"), measured: level("measured") }],
   ["Load", SHARE, { slots: level("slots"), CPUs: level("cpus") }],
-  ["Tasks a second", RATE, { admitted: ratio("waits", "time"), finished: ratio("runs", "time") }],
-  ["Mean time", TIME, { run: ratio("ran", "runs"), wait: ratio("waited", "waits") }],
+  ["Throughput", RATE, { "tasks a second": ratio("runs", "time") }],
+  ["Wait", TIME, { mean: ratio("waited", "waits") }],
+  ["Run time", TIME, { mean: ratio("ran", "runs") }],
   ["Hosts", WHOLE, { up: level("hosts_up"), down: level("hosts_down") }],
 ];
 
 // Runs of [time, value], broken wherever nothing was recorded.
-function runsOf(history, valueOf) {
-  const runs = [[]];
-  history.samples.forEach((sample, index) => {
-    const before = history.samples[index - 1];
-    const joined = before && sample.time - before.time <= GAP_STEPS * history.step;
-    const value = valueOf(sample, joined ? before : undefined);
-    if (!joined) runs.push([]);
-    if (value !== undefined && sample.time >= history.start) runs.at(-1).push([sample.time, value]);
+function runsOf({ samples, step, start }, valueOf) {
+  const runs = [];
+  let first = 0; // of the current run
+  samples.forEach((sample, index) => {
+    if (index === 0 || sample.time - samples[index - 1].time > GAP_STEPS * step) {
+      first = index;
+      runs.push([]);
+    }
+    const value = valueOf(sample, samples[Math.max(index - Math.ceil(MEAN_SECONDS / step), first)]);
+    if (value !== undefined && sample.time >= start) runs.at(-1).push([sample.time, value]);
   });
   return runs.filter((run) => run.length);
 }
@@ -54,8 +59,8 @@ function ticksUpTo(highest, unit) {
 }
 
 function timeTicks({ start, end }) {
-  const step = [60, 120, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800]
-    .find((each) => each * 5 >= end - start);
+  const step = [60, 120, 180, 600, 1800, 3600, 7200, 21600, 43200, 86400, 172800]
+    .find((each) => each * 4 >= end - start);
   const zone = new Date(end * 1000).getTimezoneOffset() * 60;
   const parts = step < 86400 ? { hour: "2-digit", minute: "2-digit" } : { month: "short", day: "numeric" };
   const ticks = [];
@@ -81,7 +86,10 @@ function plot(title, series, unit, history, width, pointed) {
     series.map(({ runs }, index) => svg("g", { class: `series-${index}` },
       index === 0 && svg("path", { class: "area", d: runs.map(area).join("") }),
       svg("path", { class: "line", d: runs.map((run) => `M${path(run)}h0`).join("") }))),
-    pointed && svg("path", { class: "pointer", d: `M${x(pointed)},${MARGIN.top}V${floor}` }));
+    pointed && [
+      svg("path", { class: "pointer", d: `M${x(pointed)},${MARGIN.top}V${floor}` }),
+      svg("text", { x: MARGIN.left + 4, y: MARGIN.top + 12 },
+        clock(pointed, { weekday: "short", hour: "2-digit", minute: "2-digit", second: "2-digit" }))]);
 }
 
 function chart([title, unit, lines], history, width, pointed) {
@@ -89,7 +97,7 @@ function chart([title, unit, lines], history, width, pointed) {
   const legend = series.map(({ name, runs }, index) => {
     const point = runs.flat().findLast(([time]) => time <= (pointed ?? Infinity));
     return runs.length > 0 &&
-      html(`li.series-${index}`, html("i"), `${name} `, html("b", point ? unit.text(point[1]) : "–"));
+      html(`li.series-${index}`, html("i"), html("b", point ? unit.text(point[1]) : "–"), ` ${name}`);
   });
   return html("figure",
     html("figcaption", html("h3", title), html("ul.legend", legend)),

@@ -4,14 +4,17 @@ import { count, html, note, percent, plural, size, sum } from "./format.js";
 export const MOST_BARS = 12;
 const BARS_UNDER_MAP = 6;
 const TASK_COLOURS = 5;
+const MOST_COLOURED = 1000;
 
 const use = ({ memory }) => (memory.capacity > 0 ? memory.reserved / memory.capacity : 0);
 const isOver = ({ memory }) => memory.reserved > memory.capacity;
 
+// Names take the colours in turn, and keep them while the page is open.
+const colours = new Map();
 function colourOf(name) {
-  let hash = 0;
-  for (const character of name) hash = (hash * 31 + character.codePointAt(0)) % 9973;
-  return hash % TASK_COLOURS;
+  if (colours.size > MOST_COLOURED) colours.clear();
+  if (!colours.has(name)) colours.set(name, colours.size % TASK_COLOURS);
+  return colours.get(name);
 }
 
 // A reservation that names a segment shares its charge.

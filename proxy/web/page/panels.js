@@ -65,15 +65,14 @@ export function waitingPanel({ waiting = [], tasks }) {
 function meter({ used = 0, guaranteed = 0, shortfall = 0, limit } = {}, text) {
   const whole = Math.max(used, guaranteed, limit ?? 0);
   if (!whole) return "–";
-  return [
+  return html("div.share",
     html("div.meter",
       html("i.guaranteed", { style: { width: percent(guaranteed, whole) } }),
       html("i.task", { style: { width: percent(used, whole) } })),
     `${text(used)} used`,
     guaranteed > 0 && `, ${text(guaranteed)} guaranteed`,
-    limit > 0 && `, limit ${text(limit)} `,
-    shortfall > 0 && html("span.pill.bad", `${text(shortfall)} short`),
-  ];
+    limit > 0 && `, limit ${text(limit)}`,
+    shortfall > 0 && html("span.pill.bad", `${text(shortfall)} short`));
 }
 
 export function rolesPanel({ roles }) {

@@ -1,0 +1,90 @@
+# Example Prometheus rules for headroom. Load them with rule_files, and suit the thresholds to your
+# tasks. Every headroom process reports the same cluster, hence the max by (job): give each
+# deployment a job of its own.
+groups:
+  - name: headroom
+    rules:
+      - alert: HeadroomUnreachable
+        expr: up{job=~"headroom.*"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "headroom on {{ $labels.instance }} does not answer"
+          description: "Clients and workers behind its door cannot reach the broker."
+
+      - alert: HeadroomNoScheduler
+        expr: max by (job) (headroom_scheduler_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No headroom scheduler leads"
+          description: "Tasks are kept, but none starts. Start one, or run: headroom bypass on"
+
+      - alert: HeadroomCutOff
+        expr: headroom_broker_up == 0 or headroom_ledger_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "headroom on {{ $labels.instance }} cannot reach the broker or the ledger"
+          description: "Run: headroom check"
+
+      - alert: HeadroomHostOvercommitted
+        expr: >
+          max by (job, host)
+          (headroom_host_memory_reserved_bytes - (headroom_host_memory_capacity_bytes > 0)) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.host }} is {{ $value | humanize1024 }}B over its capacity"
+          description: "The bypass is on, its capacity was lowered, or a worker is not behind a door."
+
+      - alert: HeadroomTasksBypassAdmission
+        expr: >
+          max by (job) (increase(headroom_tasks_bypassed_total[15m])) > 0
+          unless max by (job) (max_over_time(headroom_bypass[15m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers took tasks without admission"
+          description: "Point the broker_url of every worker at a door."
+
+      - alert: HeadroomLongWait
+        expr: max by (job, queue) (headroom_queue_oldest_wait_seconds) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A task in {{ $labels.queue }} has waited {{ $value | humanizeDuration }}"
+          description: "Run: headroom why"
+
+      - alert: HeadroomTasksNeverFit
+        expr: max by (job) (headroom_tasks_never_fit) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} tasks are too large for every host"
+          description: "Add a larger host, or run: headroom retry ID --memory SIZE"
+
+      - alert: HeadroomTasksParked
+        expr: max by (job) (headroom_tasks_parked) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} tasks are parked"
+          description: "Run: headroom tasks --parked"
+
+      - alert: HeadroomGuaranteeShort
+        expr: >
+          max by (job, role)
+          (headroom_role_memory_shortfall_bytes > 0 or headroom_role_cpus_shortfall > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Role {{ $labels.role }} does not have its guarantee"
+          description: "Too few hosts are up, or long tasks still hold the room. Run: headroom status"
+
+      - alert: HeadroomHostDown
+        expr: max by (job) (headroom_hosts{state="down"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} hosts have no worker that answers"
+          description: "Run: headroom status"
