@@ -10,8 +10,8 @@
 static bool is_made_of(struct span text, const char *punctuation)
 {
     for (size_t i = 0; i < text.len; i++)
-        if (!isalnum((unsigned char)text.data[i]) &&
-            !memchr(punctuation, text.data[i], strlen(punctuation)))
+        if (!text.data[i] ||
+            !(isalnum((unsigned char)text.data[i]) || strchr(punctuation, text.data[i])))
             return false;
     return true;
 }

@@ -19,7 +19,6 @@ static bool is_uuid(const char *name)
 static bool is_internal(const struct config *config, const char *name)
 {
     static const char *const globs[] = {
-        PLACE_PREFIX "*",
         "celeryev.*",
         "bcast.*",
         "celery_delayed_*",
@@ -37,7 +36,8 @@ static bool is_internal(const struct config *config, const char *name)
             return true;
     bool is_events =
         text_starts(name, config->event_exchange) && name[strlen(config->event_exchange)] == '.';
-    return is_events || strstr(name, ".pidbox") || strstr(name, "headroom:") || is_uuid(name);
+    return is_events || text_starts(name, PLACE_PREFIX) || strstr(name, ".pidbox") ||
+           strstr(name, "headroom:") || is_uuid(name);
 }
 
 bool config_manages(const struct config *config, const char *queue)

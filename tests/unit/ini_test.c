@@ -35,8 +35,7 @@ static const char *const as_saved[] = {
     "[task A.b]\nmemory: 4G\ncpu_limit : 2\n",
     "[task A.b] # [big]\nmemory = 4G # was: 2G\ncpu_limit = 2\t; x = 1\n",
     "# caf\xe9\n[task A.b]\n  ; \xb5s\nmemory = 4G # \xa9\ncpu_limit = 2\n",
-    "[task A.b]\nmemory\xc2\xa0=\xc2\xa0"
-    "4G\ncpu_limit = 2\n",
+    "[task A.b]\nmemory\xc2\xa0=\302\2404G\ncpu_limit = 2\n",
 };
 
 START_TEST(files_as_people_save_them_read_the_same)
