@@ -29,7 +29,9 @@ lint-shell:
 
 lint-tidy: $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES)))
 
-# The object file stands for the source and every header that it includes.
-$(BUILD)/tidy/%.c.ok: $(BUILD)/obj/%.o .clang-tidy
-	@echo "TIDY $*.c"
-	@mkdir -p $(@D) && clang-tidy --quiet $*.c -- $(INCLUDES) >$@ 2>&1 || { cat $@; exit 1; }
+$(BUILD)/tidy/%.ok: % .clang-tidy | $(EMBEDDED)
+	@echo "TIDY $<"
+	@mkdir -p $(@D) && $(CC) $(INCLUDES) -MM -MP -MT $@ -MF $(@:.ok=.d) $<
+	@clang-tidy --quiet $< -- $(INCLUDES) >$@ 2>&1 || { cat $@; exit 1; }
+
+-include $(shell find $(BUILD)/tidy -name '*.d' 2>/dev/null)

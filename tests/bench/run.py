@@ -62,7 +62,7 @@ class Bench:
         for unit in results[0]:
             values = [result[unit] for result in results]
             median = medians[unit] = statistics.median(values)
-            print(f"  {name:<36}{figure(median):>12} {unit:<24}"
+            print(f"  {name:<36}{figure(median):>12} {unit:<24} "
                   f"({figure(min(values))} to {figure(max(values))})", flush=True)
             name = ""
         return medians
