@@ -47,14 +47,20 @@ static struct room placed(const struct sched_role *role)
     return sum;
 }
 
-/* The most that the host could ever keep for the role. */
-static struct room ceiling(const struct sched_host *host, const struct sched_role *role)
+/* The most that the host could ever keep for the role, beside `taken`. */
+static struct room ceiling_beside(const struct sched_host *host, const struct sched_role *role,
+                                  struct room taken)
 {
     if (host->gate != HOST_OPEN)
         return NO_ROOM;
-    struct room most = room_sub(sched_host_potential(host), stakes_bound(host, role));
+    struct room most = room_sub(sched_host_potential(host), taken);
     most.slots = MIN(most.slots, sched_slots_of(host, role).all);
     return most.slots > 0 ? room_max(most, NO_ROOM) : NO_ROOM;
+}
+
+static struct room ceiling(const struct sched_host *host, const struct sched_role *role)
+{
+    return ceiling_beside(host, role, stakes_bound(host, role));
 }
 
 /* What a host would make of a piece. */
@@ -153,18 +159,19 @@ static void place_missing(struct sched *sched, struct sched_role *role, uint64_t
     }
 }
 
-/* Give up what a host can no longer hold. */
+/* Give up what a host can no longer hold. Where guarantees collide, the whole one stays. */
 static void shed_unholdable(struct sched *sched, struct stake *stake)
 {
     const struct sched_role *role = stake->role;
-    struct room most = ceiling(stake->host, role);
+    struct room most =
+        is_whole(stake) ? ceiling_beside(stake->host, role, NO_ROOM) : ceiling(stake->host, role);
     struct room part = has_sets(role) ? stake->part : room_min(stake->part, most);
     while (!room_fits(part, most))
         part = room_sub(part, role_set(role));
 
-    bool shrinks = !room_equals(part, stake->part);
-    stake->role->search_due |= shrinks;
-    if (shrinks || !room_equals(stake->kept, stake_keeps(role, part, stake->used)))
+    stake->role->search_due |= !room_equals(part, stake->part);
+    /* A search is also due when the role has a new queue, and so other workers' slots. */
+    if (role->search_due || !room_equals(stake->kept, stake_keeps(role, part, stake->used)))
         stake_set_part(sched, stake, part);
 }
 

@@ -25,6 +25,8 @@ void sched_configure(struct sched *sched, const struct config *config)
         class->seen_touch = 0;
         class->limited = false;
         claim_schedule(sched, class);
+        if (class->old_from_ms > sched->now_ms)
+            claim_drop(sched, class);
     }
 }
 
