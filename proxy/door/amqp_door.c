@@ -82,6 +82,10 @@ static enum fate on_client_frame(struct session *session, const struct amqp_fram
     if (session->state == SESSION_LOGGING_IN || frame->channel >= session->own_channel)
         return session_refuse(session, AMQP_CHANNEL_ERROR,
                               "a frame came for a channel that cannot be open");
+
+    /* It will hear no confirm and so publish again, which would make two. */
+    if (session->state == SESSION_DISMISSED && lane_of(session, frame->channel)->confirms)
+        return FATE_TAKEN;
     enum fate fate = on_client_method(session, frame, after);
     if (fate != FATE_WAIT)
         lane_note(session, SIDE_CLIENT, frame);
@@ -151,6 +155,13 @@ static void tidy(struct session *session)
     buf_free(&session->out);
 }
 
+static void finish(struct session *session)
+{
+    if (session->consumers_lag)
+        fence_follow_bypass(session);
+    tidy(session);
+}
+
 static size_t from_client(void *context, struct span bytes)
 {
     struct session *session = context;
@@ -158,16 +169,14 @@ static size_t from_client(void *context, struct span bytes)
     if (session->state != SESSION_NEW)
         used +=
             take_frames(session, SIDE_CLIENT, (struct span){ bytes.data + used, bytes.len - used });
-    if (session->consumers_lag)
-        fence_follow_bypass(session);
-    tidy(session);
+    finish(session);
     return used;
 }
 
 static size_t from_broker(void *context, struct span bytes)
 {
     size_t used = take_frames(context, SIDE_BROKER, bytes);
-    tidy(context);
+    finish(context);
     return used;
 }
 

@@ -1,6 +1,7 @@
-/* What the door asks of the broker on its own channel: that an inbox exists, and the length or the
- * purge of all the places where a queue's tasks wait. For those two the client's own request goes
- * first, so the broker decides whether it may be made, and our figures are added to its reply. */
+/* What the door asks of the broker on its own channel: whether a queue exists, and the length or
+ * the purge of all the places where a queue's tasks wait. For those two the client's own request
+ * goes first, so the broker decides whether it may be made, and our figures are added to its reply.
+ */
 #include <stdlib.h>
 
 #include "proxy/door/amqp_session.h"
@@ -49,6 +50,12 @@ static void ask(struct session *session, enum place_kind kind, unsigned slot)
             &(amqp_queue_declare_t){ .queue = amqp_text(name.data), .passive = true });
     session_send_out(session, SIDE_BROKER);
     buf_free(&name);
+}
+
+void errand_find_original(struct session *session, const char *queue)
+{
+    start(session, (struct errand){ .kind = ERRAND_FIND_ORIGINAL }, queue);
+    ask(session, PLACE_ORIGINAL, 0);
 }
 
 /* A look needs no permission, so publishers need none of ours once a scheduler has run. */
@@ -150,7 +157,10 @@ static void on_answer(struct session *session, bool exists)
         errand->kind = ERRAND_DECLARE_INBOX;
         ask(session, PLACE_INBOX, 0);
     } else if (errand->kind) {
-        publish_note_inbox(session, errand->queue, exists);
+        if (errand->kind == ERRAND_FIND_ORIGINAL)
+            fence_note_original(session, errand->queue, exists);
+        else
+            publish_note_inbox(session, errand->queue, exists);
         errand_end(session);
     }
 }

@@ -10,11 +10,20 @@ enum {
     MOST_CONSUMER_BYTES = 1 << 20, /* kept for one connection */
 };
 
+/* What a look has shown of a consumer's queue, since the bypass was switched on. */
+enum original {
+    ORIGINAL_UNSEEN,
+    ORIGINAL_THERE,
+    ORIGINAL_GONE,
+};
+
 /* Kept so that it can be moved between the fence and its queue when the bypass is switched. */
 struct consumer {
     LIST_ENTRY(consumer) link;
     uint16_t channel;
     bool fenced;
+    enum original original;
+    char queue[NAME_SIZE];
     char tag[AMQP_MAX_SHORT + 1];
     struct buf request; /* the frame that starts it on its queue, with no reply */
 };
@@ -50,6 +59,7 @@ static struct consumer *remember(struct session *session, uint16_t channel,
 {
     struct consumer *consumer = xcalloc(1, sizeof *consumer);
     consumer->channel = channel;
+    span_copy(consumer->queue, sizeof consumer->queue, amqp_span(request.queue));
     span_copy(consumer->tag, sizeof consumer->tag, amqp_span(request.consumer_tag));
     if (!consumer->tag[0]) {
         char *tag = unique_name(PLACE_PREFIX "ctag");
@@ -127,26 +137,49 @@ void fence_forget_channel(struct session *session, uint16_t channel)
     }
 }
 
+static void switch_consumer(struct session *session, struct consumer *consumer)
+{
+    amqp_basic_cancel_t cancel = { .consumer_tag = amqp_text(consumer->tag), .nowait = true };
+    session_send(session, SIDE_BROKER, consumer->channel, AMQP_BASIC_CANCEL_METHOD, &cancel);
+    consumer->fenced = !consumer->fenced;
+    if (consumer->fenced) {
+        consume_fence(session, consumer, true);
+    } else if (consumer->original == ORIGINAL_THERE) {
+        relay_send(session->relay, SIDE_BROKER, buf_span(&consumer->request));
+    } else {
+        /* As RabbitMQ would have when it was deleted. A worker then declares it again, whereas the
+         * refusal of a consume would end it. */
+        session_send(session, SIDE_CLIENT, consumer->channel, AMQP_BASIC_CANCEL_METHOD, &cancel);
+        forget(session, consumer);
+        return;
+    }
+    consumer->original = ORIGINAL_UNSEEN;
+}
+
 void fence_follow_bypass(struct session *session)
 {
     session->consumers_lag = false;
-    struct consumer *consumer;
-    LIST_FOREACH(consumer, &session->consumers, link) {
-        const struct lane *lane = lane_of(session, consumer->channel);
+    struct consumer *next;
+    for (struct consumer *consumer = LIST_FIRST(&session->consumers); consumer; consumer = next) {
+        next = LIST_NEXT(consumer, link);
         if (consumer->fenced != session->door->bypass || session->state != SESSION_OPEN)
             continue;
-        if (lane_is_publishing(lane)) {
+        bool must_look = consumer->fenced && consumer->original == ORIGINAL_UNSEEN;
+        if (must_look && !session->errand.kind)
+            errand_find_original(session, consumer->queue);
+        if (must_look || lane_is_publishing(lane_of(session, consumer->channel)))
             session->consumers_lag = true;
-            continue;
-        }
-        amqp_basic_cancel_t cancel = { .consumer_tag = amqp_text(consumer->tag), .nowait = true };
-        session_send(session, SIDE_BROKER, consumer->channel, AMQP_BASIC_CANCEL_METHOD, &cancel);
-        consumer->fenced = !consumer->fenced;
-        if (consumer->fenced)
-            consume_fence(session, consumer, true);
         else
-            relay_send(session->relay, SIDE_BROKER, buf_span(&consumer->request));
+            switch_consumer(session, consumer);
     }
+}
+
+void fence_note_original(struct session *session, const char *queue, bool exists)
+{
+    struct consumer *consumer;
+    LIST_FOREACH(consumer, &session->consumers, link)
+        if (consumer->fenced && session->door->bypass && text_equals(consumer->queue, queue))
+            consumer->original = exists ? ORIGINAL_THERE : ORIGINAL_GONE;
 }
 
 void fence_free(struct session *session)

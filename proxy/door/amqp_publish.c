@@ -171,7 +171,9 @@ enum fate publish_divert(struct session *session, const struct amqp_frame *frame
 enum fate publish_explain_return(struct session *session, const struct amqp_frame *frame)
 {
     amqp_basic_return_t *notice = session_decode(session, frame);
-    struct span why = notice ? amqp_span(notice->routing_key) : span_of("");
+    if (!notice)
+        return FATE_TAKEN;
+    struct span why = amqp_span(notice->routing_key);
     if (!span_skip(&why, span_of(REFUSAL_KEY)))
         return FATE_PASS;
     char text[AMQP_MAX_SHORT + 1];

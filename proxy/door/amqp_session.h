@@ -44,6 +44,7 @@ struct lane {
 
 enum errand_kind {
     ERRAND_NONE,
+    ERRAND_FIND_ORIGINAL,
     ERRAND_FIND_INBOX,
     ERRAND_DECLARE_INBOX,
     ERRAND_LENGTH,
@@ -134,9 +135,11 @@ enum fate fence_get(struct session *session, const struct amqp_frame *frame);
 void fence_cancel(struct session *session, const struct amqp_frame *frame);
 void fence_forget_channel(struct session *session, uint16_t channel);
 void fence_follow_bypass(struct session *session);
+void fence_note_original(struct session *session, const char *queue, bool exists);
 void fence_free(struct session *session);
 
 /* amqp_errand.c */
+void errand_find_original(struct session *session, const char *queue);
 void errand_find_inbox(struct session *session, const char *queue);
 enum fate errand_length(struct session *session, const struct amqp_frame *frame);
 enum fate errand_purge(struct session *session, const struct amqp_frame *frame);

@@ -1,0 +1,61 @@
+"""A real cluster of three nodes, each of which is killed in turn. `make test-cluster` runs this."""
+import pytest
+from kombu.exceptions import OperationalError
+
+from rig import GIB, RabbitMQ, wait_until
+from scenes import ALPHA, occupy
+
+
+def start_cluster(site):
+    first = site.start(RabbitMQ(site.directory))
+    others = [site.start(RabbitMQ(site.directory, beside=first)) for _ in range(2)]
+    for server in others:
+        for words in (["stop_app"], ["join_cluster", first.name], ["start_app"]):
+            server.ctl(*words)
+        server.wait_ready()
+    return [first, *others]
+
+
+def send_until_confirmed(client, label, **keywords):
+    def confirmed():
+        try:
+            return client.send(label, "5G", **keywords)
+        except (OperationalError, OSError):
+            return None
+    wait_until(confirmed, f"the broker to confirm {label}")
+
+
+@pytest.mark.timeout(900)
+def test_held_and_delayed_tasks_outlive_every_node(bare_site, journal):
+    site = bare_site
+    servers = start_cluster(site)
+    vhost = site.use_rabbitmq(servers[0].node).vhost
+    # Celery before 5.5 cannot read a quorum queue, so the app's own queues are classic, and stop
+    # with their node. They are on the first, which is therefore brought back before work goes on.
+    daemon = site.headroom(ALPHA, proxy={"broker": ";".join(s.node.url(vhost) for s in servers)})
+    site.worker()
+    daemon.wait_workers(alpha=1)
+    client = site.client(broker_transport_options={"confirm_publish": True})
+
+    labels = []
+    for turn, victim in enumerate(servers):
+        occupy(site, f"blocker{turn}")
+        before = [f"before{turn}-{number}" for number in range(10)]
+        for number, label in enumerate(before):
+            send_until_confirmed(client, label, countdown=number % 2 * 5 or None)
+        victim.kill()
+        during = [f"during{turn}-{number}" for number in range(5)]
+        for label in during:
+            send_until_confirmed(client, label, declare=[])
+        daemon.wait_stats(lambda stats: stats["tasks"]["held"] >= 15, "every task held", 120)
+
+        victim.start()
+        journal.release(f"blocker{turn}")
+        labels += before + during
+        journal.wait_ended(*labels, timeout=180)
+        daemon.wait_idle()
+
+    assert journal.peak("alpha") == 5 * GIB
+    ours = [queue for queue in servers[0].node.api("GET", f"queues/{vhost}?disable_stats=true")
+            if queue["name"].split(".")[1:2] in (["inbox"], ["hold"], ["delay"])]
+    assert ours and {queue["type"] for queue in ours} == {"quorum"}
