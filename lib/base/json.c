@@ -1,0 +1,52 @@
+#include "lib/base/json.h"
+
+#include <math.h>
+
+#include "lib/base/text.h"
+
+json_t *json_text(const char *text)
+{
+    json_t *value = json_string(text);
+    if (value)
+        return value;
+    struct buf printable = { 0 };
+    text_add_printable(&printable, span_of(text));
+    value = json_string(buf_text(&printable));
+    buf_free(&printable);
+    return value;
+}
+
+json_t *json_thousandths(int64_t millis)
+{
+    return millis % 1000 ? json_real((double)millis / 1000) : json_integer(millis / 1000);
+}
+
+const char *json_get_text(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+static int64_t scaled(const json_t *number, double factor)
+{
+    double value = json_number_value(number) * factor;
+    return fabs(value) < 9e18 ? llround(value) : 0;
+}
+
+int64_t json_get_int(const json_t *object, const char *key)
+{
+    const json_t *value = json_object_get(object, key);
+    return json_is_integer(value) ? json_integer_value(value) : scaled(value, 1);
+}
+
+int64_t json_get_thousandths(const json_t *object, const char *key)
+{
+    return scaled(json_object_get(object, key), 1000);
+}
+
+char *json_take_text(json_t *value)
+{
+    char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    json_decref(value);
+    return text ? text : xstrdup("null");
+}

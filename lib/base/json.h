@@ -1,0 +1,22 @@
+/* Shorthands for jansson. Each getter takes any value, and NULL. */
+#pragma once
+
+#include <jansson.h>
+
+#include "lib/base/span.h"
+
+/* A string, from bytes that need not be UTF-8: where they are not, it is their printable form. */
+json_t *json_text(const char *text);
+
+/* Seconds or CPUs, from thousandths: an integer where it is whole. */
+json_t *json_thousandths(int64_t millis);
+
+/* "" if absent, or no string. */
+const char *json_get_text(const json_t *object, const char *key);
+
+/* 0 if absent, or no number. */
+int64_t json_get_int(const json_t *object, const char *key);
+int64_t json_get_thousandths(const json_t *object, const char *key);
+
+/* Compact text, which the caller frees. `value` is released. */
+char *json_take_text(json_t *value);

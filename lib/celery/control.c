@@ -1,0 +1,90 @@
+#include "lib/celery/control.h"
+
+#include <stdlib.h>
+
+#include "lib/base/json.h"
+
+enum {
+    MAX_SLOTS = 100000
+};
+
+void control_write(const struct control_request *request, json_t *reply_to, struct letter *letter,
+                   struct buf *body)
+{
+    const char *ticket = request->ticket ? request->ticket : CONTROL_TICKET_PREFIX;
+    json_t *arguments = request->arguments ? json_incref(request->arguments) : json_object();
+    json_t *message = json_pack("{ss so sO? ss}", "method", request->method, "arguments", arguments,
+                                "destination", request->destination, "ticket", ticket);
+    if (request->ticket)
+        json_object_set(message, "reply_to", reply_to);
+    json_decref(reply_to);
+    payload_encode(request->serializer, message, body);
+    json_decref(message);
+
+    *letter = (struct letter){ .body = buf_span(body) };
+    text_copy(letter->content_type, sizeof letter->content_type,
+              serializer_content_type(request->serializer));
+}
+
+json_t *control_read(const struct letter *letter)
+{
+    enum serializer serializer;
+    if (!serializer_find(span_of(letter->content_type), &serializer))
+        return NULL;
+    struct error err;
+    json_t *body = payload_decode(serializer, letter->body, &err);
+    if (json_is_object(body))
+        return body;
+    json_decref(body);
+    return NULL;
+}
+
+static unsigned bounded(int64_t count)
+{
+    return (unsigned)MAX(MIN(count, MAX_SLOTS), 0);
+}
+
+bool control_read_stats(const json_t *reply, struct worker_stats *stats)
+{
+    const json_t *pool = json_object_get(reply, "pool");
+    const json_t *children = json_object_get(pool, "processes");
+    const json_t *broker = json_object_get(reply, "broker");
+    bool has_uptime = json_is_number(json_object_get(reply, "uptime"));
+    *stats = (struct worker_stats){
+        .pid = json_get_int(reply, "pid"),
+        .uptime_ms = has_uptime ? MAX(json_get_thousandths(reply, "uptime"), 0) : -1,
+        .prefetch = bounded(json_get_int(reply, "prefetch_count")),
+        .through_sentinel = text_equals(json_get_text(broker, "transport"), "sentinel"),
+        .broker_host = json_get_text(broker, "hostname"),
+        .broker_port = json_get_int(broker, "port"),
+    };
+    /* The solo pool lists the main process as its one child. */
+    stats->process_per_task =
+        json_is_array(children) && json_integer_value(json_array_get(children, 0)) != stats->pid;
+
+    /* max-concurrency is the size at the start: it follows neither --autoscale nor pool_grow. */
+    int64_t slots = json_get_int(json_object_get(reply, "autoscaler"), "max");
+    if (slots <= 0)
+        slots = MAX(json_get_int(pool, "max-concurrency"), (int64_t)json_array_size(children));
+    stats->slots = MAX(bounded(slots), 1);
+    return stats->pid > 0;
+}
+
+bool control_read_rate(const char *entry, char name[NAME_SIZE], int64_t *period_ms)
+{
+    static const char mark[] = " [rate_limit=";
+    const char *at = strstr(entry, mark);
+    if (!at || !span_copy(name, NAME_SIZE, (struct span){ entry, (size_t)(at - entry) }))
+        return false;
+    char *unit;
+    double rate = strtod(at + strlen(mark), &unit);
+    if (!(rate > 1e-6))
+        return false;
+    double unit_ms = 1000;
+    if (text_starts(unit, "/m"))
+        unit_ms *= 60;
+    else if (text_starts(unit, "/h"))
+        unit_ms *= 3600;
+    *period_ms = (int64_t)(unit_ms / rate) + 1;
+    return true;
+}

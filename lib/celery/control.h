@@ -1,0 +1,43 @@
+/* Celery's remote control (kombu.pidbox, celery.worker.control): requests, and what replies say. */
+#pragma once
+
+#include "lib/base/text.h"
+#include "lib/celery/envelope.h"
+#include "lib/celery/payload.h"
+
+/* Every ticket of ours starts so, which tells our requests from other people's. */
+#define CONTROL_TICKET_PREFIX "headroom:"
+
+/* Everything is borrowed. */
+struct control_request {
+    const char *method;
+    json_t *arguments;   /* or NULL */
+    json_t *destination; /* an array of worker names; NULL for all */
+    const char *ticket;  /* NULL if no reply is wanted */
+    enum serializer serializer;
+};
+
+/* Encode into `body`, which `letter` then borrows. `reply_to` is handed over. */
+void control_write(const struct control_request *request, json_t *reply_to, struct letter *letter,
+                   struct buf *body);
+
+/* The body of a request or reply, as a new reference; NULL unless it is a map. */
+json_t *control_read(const struct letter *letter);
+
+/* A reply to `stats`. */
+struct worker_stats {
+    int64_t pid;
+    int64_t uptime_ms; /* -1 if not given */
+    unsigned slots;
+    unsigned prefetch;
+    bool process_per_task;
+    bool through_sentinel;
+    const char *broker_host; /* borrowed from the reply */
+    int64_t broker_port;
+};
+
+bool control_read_stats(const json_t *reply, struct worker_stats *stats);
+
+/* One entry of a reply to `registered` with rate limits: "name [rate_limit=10/m]". Gives the name
+ * and the time between two starts; false if it has no limit. */
+bool control_read_rate(const char *entry, char name[NAME_SIZE], int64_t *period_ms);

@@ -1,0 +1,248 @@
+/* Asking workers. Those that are to be asked the same at one tick share each request, since on
+ * Redis every worker decodes every request. A reply's ticket is "headroom:NONCE:ROUND:QUESTION". */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/lease/internal.h"
+
+enum {
+    FIRST_PATIENCE_MS = 1000,
+    MOST_PATIENCE_MS = 8000,
+    GREETING_GAP_MS = 200,  /* pings to a new worker, which at first hears none */
+    GREETING_FOR_MS = 5000, /* and then it is pinged like a quiet one */
+    QUIET_MS = 3000,
+    TRY_OTHERS_AFTER_MS = 3000,
+    ROLL_CALL_MS = 1000,
+    SLOW_ROLL_CALL_MS = 3000,
+    FIRST_SURVEY_GAP_MS = 50,
+    SURVEY_GAP_MS = 10000,
+};
+
+static const char *const methods[QUESTIONS] = {
+    [ASK_STATS] = "stats",         [ASK_QUEUES] = "active_queues", [ASK_RATES] = "registered",
+    [ASK_SCHEDULED] = "scheduled", [ASK_RESERVED] = "reserved",    [ASK_ACTIVE] = "active",
+};
+
+/* A ping belongs to no round: its ticket has its serializer in that place. */
+#define PING QUESTIONS
+
+/* Who is to be asked what. */
+struct audience {
+    json_t *names[PING + 1];
+};
+
+static void invite(struct audience *audience, const struct worker *worker, unsigned question)
+{
+    json_t **names = &audience->names[question];
+    if (!*names)
+        *names = json_array();
+    json_array_append_new(*names, json_string(worker->name));
+}
+
+static void ask(struct fleet *fleet, unsigned question, json_t *names)
+{
+    char ticket[LABEL_SIZE];
+    (void)snprintf(ticket, sizeof ticket, CONTROL_TICKET_PREFIX "%s:%" PRIu64 ":%u", fleet->nonce,
+                   question == PING ? fleet->serializer : fleet->rounds, question);
+    json_t *arguments =
+        question == ASK_RATES ? json_pack("{s[s]}", "taskinfoitems", "rate_limit") : NULL;
+    struct control_request request = { question == PING ? "ping" : methods[question], arguments,
+                                       names, ticket, fleet->serializer };
+    fleet->actions.control(fleet->context, &request);
+    json_decref(arguments);
+}
+
+static void abandon_if_late(struct fleet *fleet, struct worker *worker)
+{
+    struct round *round = &worker->round;
+    if (!round->number || fleet->now_ms - round->began_ms <= round->patience_ms)
+        return;
+    round->number = 0;
+    round->patience_ms = MIN(round->patience_ms * 2, MOST_PATIENCE_MS);
+    worker->wanted |= round->questions & SURVEY;
+}
+
+static void begin_round(struct fleet *fleet, struct worker *worker, struct audience *audience)
+{
+    struct lease *lease;
+    if (!worker->round.number)
+        TAILQ_FOREACH(lease, &worker->leases, link)
+            lease->sought = false;
+    unsigned questions = doubts_raise(fleet, worker);
+    if (worker->round.number)
+        return;
+    questions |= worker->wanted | worker->unknown;
+    if (fleet->now_ms >= worker->survey_ms || questions & QUESTION(ASK_QUEUES))
+        questions |= SURVEY;
+    if (!questions)
+        return;
+    worker->wanted = 0;
+    worker->round = (struct round){
+        .number = fleet->rounds,
+        .questions = questions,
+        .began_ms = fleet->now_ms,
+        .patience_ms = MAX(worker->round.patience_ms, FIRST_PATIENCE_MS),
+    };
+    for (enum question question = 0; question < QUESTIONS; question++)
+        if (questions & QUESTION(question))
+            invite(audience, worker, question);
+}
+
+static bool needs_ping(const struct fleet *fleet, const struct worker *worker)
+{
+    int64_t since_ms = fleet->now_ms - worker->pinged_ms;
+    if (!worker->answers)
+        return since_ms >=
+               (fleet->now_ms - worker->met_ms < GREETING_FOR_MS ? GREETING_GAP_MS : QUIET_MS);
+    return fleet->now_ms - worker->heard_ms > QUIET_MS && since_ms > QUIET_MS;
+}
+
+/* Finds the workers that send no heartbeats, and those that were there before us. */
+static void call_roll(struct fleet *fleet, bool all_beat)
+{
+    int64_t gap_ms = (all_beat ? SLOW_ROLL_CALL_MS : ROLL_CALL_MS) * fleet_pace(fleet);
+    if (fleet->now_ms - fleet->called_ms < gap_ms)
+        return;
+    fleet->called_ms = fleet->now_ms;
+    ask(fleet, PING, NULL);
+}
+
+static void choose_serializer(struct fleet *fleet)
+{
+    bool mute = false, answered = false;
+    for (struct map_walk at = map_walk(&fleet->workers); !answered && map_next(&at);) {
+        const struct worker *worker = at.value;
+        bool heard = fleet->now_ms - worker->heard_ms <= QUIET_MS;
+        answered = heard && worker->answers;
+        mute |= heard && worker->heard_ms - worker->met_ms > TRY_OTHERS_AFTER_MS;
+    }
+    if (fleet->config->control_serializer != SERIALIZERS) {
+        fleet->serializer = fleet->config->control_serializer;
+    } else if (answered || !mute) {
+        fleet->serializer = fleet->answered;
+    } else if (fleet->now_ms - fleet->called_ms >= ROLL_CALL_MS) {
+        fleet->serializer = (fleet->serializer + 1) % SERIALIZERS;
+        fleet->called_ms = 0;
+    }
+}
+
+void rounds_tick(struct fleet *fleet)
+{
+    if (!fleet->urgent &&
+        fleet->now_ms - fleet->polled_ms < (MIN(fleet_pace(fleet), 10) - 1) * FLEET_TICK_MS)
+        return;
+    fleet->polled_ms = fleet->now_ms;
+    fleet->rounds++;
+    choose_serializer(fleet);
+    struct audience audience = { 0 };
+    bool all_beat = map_count(&fleet->workers) > 0;
+    for (struct map_walk at = map_walk(&fleet->workers); map_next(&at);) {
+        struct worker *worker = at.value;
+        const struct process *newest = LIST_FIRST(&worker->processes);
+        all_beat &= newest && newest->beats;
+        abandon_if_late(fleet, worker);
+        if (needs_ping(fleet, worker)) {
+            worker->pinged_ms = fleet->now_ms;
+            invite(&audience, worker, PING);
+        }
+        if (worker->answers && fleet->now_ms - worker->heard_ms <= SILENCE_MS)
+            begin_round(fleet, worker, &audience);
+    }
+    for (unsigned question = 0; question <= PING; question++) {
+        if (audience.names[question])
+            ask(fleet, question, audience.names[question]);
+        json_decref(audience.names[question]);
+    }
+    call_roll(fleet, all_beat);
+}
+
+static void on_queues(struct fleet *fleet, struct worker *worker, const json_t *reply)
+{
+    bool settled = routes_on_queues(fleet, worker, reply);
+    if (!LIST_EMPTY(&worker->routes) &&
+        (worker->new_process || worker->unknown & QUESTION(ASK_ACTIVE)))
+        worker_tell(fleet, worker, "enable_events", NULL);
+    worker->new_process = false;
+
+    /* Read again at once after telling it something, and less often if that does not help. */
+    int64_t usual_ms = SURVEY_GAP_MS * fleet_pace(fleet);
+    int64_t gap_ms = worker->survey_gap_ms;
+    worker->survey_ms = fleet->now_ms + (settled ? usual_ms : gap_ms);
+    worker->survey_gap_ms = settled ? 0 : MIN(MAX(gap_ms * 2, FIRST_SURVEY_GAP_MS), usual_ms);
+    fleet->urgent |= !settled && !gap_ms;
+    fleet->actions.worker_changed(fleet->context, worker);
+}
+
+/* Returns false if the reply is not of the shape that its question calls for. */
+static bool on_answer(struct fleet *fleet, struct worker *worker, enum question question,
+                      const json_t *reply)
+{
+    if (question == ASK_STATS) {
+        worker_on_stats(fleet, worker, reply, worker->round.number);
+        return json_object_get(reply, "pid") != NULL;
+    }
+    /* A worker that has no consumer yet gives null for its queues. */
+    if (!json_is_array(reply))
+        return false;
+    if (question == ASK_QUEUES)
+        on_queues(fleet, worker, reply);
+    else if (question == ASK_RATES)
+        doubts_on_rates(worker, reply);
+    else
+        doubts_on_list(fleet, worker, question, reply);
+    return true;
+}
+
+static bool is_complete(const struct fleet *fleet, const struct worker *worker)
+{
+    const struct round *round = &worker->round;
+    unsigned needed = MAX(process_count_live(fleet, worker), MAX(round->replies[ASK_STATS], 1));
+    for (enum question question = 0; question < QUESTIONS; question++)
+        if (round->questions & QUESTION(question) && round->replies[question] < needed)
+            return false;
+    return true;
+}
+
+static void on_reply(struct fleet *fleet, struct worker *worker, uint64_t round, unsigned question,
+                     const json_t *reply)
+{
+    fleet->urgent |= !worker->answers;
+    worker->answers = true;
+    if (question == PING && round < SERIALIZERS)
+        fleet->answered = (enum serializer)round;
+    worker->heard_ms = fleet->now_ms;
+    struct process *sole = process_sole(fleet, worker);
+    if (sole && question != ASK_STATS)
+        process_heard(fleet, worker, sole);
+    if (question >= QUESTIONS || !round || round != worker->round.number ||
+        !on_answer(fleet, worker, question, reply))
+        return;
+
+    worker->unknown &= ~QUESTION(question);
+    worker->round.replies[question]++;
+    if (is_complete(fleet, worker)) {
+        doubts_settle(fleet, worker);
+        worker->round = (struct round){ 0 };
+        fleet->urgent |= worker->wanted != 0;
+    }
+    worker_update(fleet, worker);
+}
+
+void fleet_reply(struct fleet *fleet, const char *ticket, json_t *body, int64_t now_ms)
+{
+    fleet->now_ms = now_ms;
+    struct span rest = span_of(ticket);
+    int64_t round, question;
+    if (!span_skip(&rest, span_of(CONTROL_TICKET_PREFIX)) ||
+        !span_is(span_cut(&rest, ':'), fleet->nonce) ||
+        !span_to_int(span_cut(&rest, ':'), &round) || !span_to_int(rest, &question))
+        return;
+    const char *name;
+    json_t *reply;
+    json_object_foreach(body, name, reply) {
+        struct worker *worker = worker_meet(fleet, name);
+        if (worker)
+            on_reply(fleet, worker, (uint64_t)round, (unsigned)question, reply);
+    }
+}

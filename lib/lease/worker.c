@@ -1,0 +1,246 @@
+/* A worker's life: met, introduced, open while it answers, and removed once nothing of it is left.
+ * A worker is a node name, with every process that goes by it. */
+#include <stdlib.h>
+
+#include "lib/base/json.h"
+#include "lib/lease/internal.h"
+
+enum {
+    PROMPT_REPLY_MS = 1000,
+    MUTE_AFTER_MS = 5000,
+};
+
+struct worker *worker_meet(struct fleet *fleet, const char *name)
+{
+    struct worker *worker = map_get(&fleet->workers, name);
+    if (worker)
+        return worker;
+    fleet->full = map_count(&fleet->workers) >= MAX_WORKERS;
+    if (fleet->full || !*name || strlen(name) >= NAME_SIZE)
+        return NULL;
+
+    worker = xcalloc(1, sizeof *worker);
+    worker->name = xstrdup(name);
+    worker->unknown = INTRODUCTION;
+    worker->met_ms = worker->heard_ms = fleet->now_ms;
+    TAILQ_INIT(&worker->leases);
+    map_put(&fleet->workers, name, worker);
+    fleet->urgent = true;
+    fleet->actions.worker_changed(fleet->context, worker);
+    return worker;
+}
+
+void worker_free(struct fleet *fleet, struct worker *worker)
+{
+    for (struct lease *lease = TAILQ_FIRST(&worker->leases), *next; lease; lease = next) {
+        next = TAILQ_NEXT(lease, link);
+        lease_free(lease);
+    }
+    TAILQ_INIT(&worker->leases);
+    for (struct route *route = LIST_FIRST(&worker->routes), *next; route; route = next) {
+        next = LIST_NEXT(route, link);
+        route_free(fleet, route);
+    }
+    for (struct process *process = LIST_FIRST(&worker->processes), *next; process; process = next) {
+        next = LIST_NEXT(process, link);
+        free(process);
+    }
+    map_remove(&fleet->workers, worker->name);
+    map_clear(&worker->rates, free);
+    free(worker->name);
+    free(worker);
+}
+
+bool worker_is_responsive(const struct fleet *fleet, const struct worker *worker)
+{
+    return process_count_live(fleet, worker) > 0;
+}
+
+void worker_update(struct fleet *fleet, struct worker *worker)
+{
+    bool responsive = worker_is_responsive(fleet, worker);
+    if (!responsive)
+        worker->unknown |= SURVEY; /* it may come back changed */
+    bool open = responsive && !worker->unknown;
+    if (open == worker->open)
+        return;
+    worker->open = open;
+    fleet->actions.worker_changed(fleet->context, worker);
+}
+
+void worker_doubt(struct fleet *fleet, struct worker *worker, unsigned unknown)
+{
+    worker->unknown |= unknown;
+    worker->wanted |= SURVEY;
+    worker->survey_gap_ms = 0;
+    fleet->urgent = true;
+    worker_update(fleet, worker);
+}
+
+void worker_tell(struct fleet *fleet, const struct worker *worker, const char *method,
+                 json_t *arguments)
+{
+    json_t *destination = json_pack("[s]", worker->name);
+    struct control_request request = { method, arguments, destination, NULL, fleet->serializer };
+    if (destination)
+        fleet->actions.control(fleet->context, &request);
+    json_decref(destination);
+    json_decref(arguments);
+}
+
+/* A guess from the address that the worker dialled. One that is wrongly taken to be behind a door
+ * gives itself away by taking a task; see fleet_found_direct(). */
+static bool is_direct(const struct config *config, const struct worker_stats *stats)
+{
+    for (size_t i = 0; i < config->broker.address_count; i++) {
+        const struct address *broker = &config->broker.addresses[i];
+        if (stats->broker_port == broker->port &&
+            (broker->port != config->listen.port || text_equals(stats->broker_host, broker->host)))
+            return true;
+    }
+    return stats->through_sentinel;
+}
+
+void fleet_found_direct(struct fleet *fleet, struct worker *worker)
+{
+    worker->direct = true;
+    worker->wanted |= SURVEY;
+    fleet->urgent = true;
+}
+
+void worker_on_stats(struct fleet *fleet, struct worker *worker, const json_t *reply,
+                     uint64_t round)
+{
+    struct worker_stats stats;
+    if (!control_read_stats(reply, &stats))
+        return;
+    int64_t asked_ms = worker->round.began_ms;
+    bool timed = stats.uptime_ms >= 0 && fleet->now_ms - asked_ms <= PROMPT_REPLY_MS;
+    struct process *process =
+        process_meet(fleet, worker, stats.pid, timed ? fleet->now_ms - stats.uptime_ms : 0);
+    process_heard(fleet, worker, process);
+    process->round = round;
+    if (asked_ms > process->left_ms && (timed || stats.uptime_ms < 0))
+        process->left_ms = 0;
+
+    worker->slots = stats.slots;
+    worker->prefetch = stats.prefetch;
+    worker->process_per_task = stats.process_per_task;
+    worker->direct = is_direct(fleet->config, &stats) || (worker->direct && !worker->new_process);
+}
+
+void worker_on_event(struct fleet *fleet, const struct celery_event *event)
+{
+    bool leaving = event->kind == EVENT_WORKER_OFFLINE;
+    struct worker *worker =
+        leaving ? map_get(&fleet->workers, event->worker) : worker_meet(fleet, event->worker);
+    if (!worker)
+        return;
+    struct process *process = process_meet(fleet, worker, event->pid, 0);
+    process_heard(fleet, worker, process);
+    process->beats = true;
+
+    /* Only a reply with its uptime undoes this: a successor in a container has the same pid. */
+    if (leaving)
+        process->left_ms = fleet->now_ms;
+    if (event->kind == EVENT_WORKER_ONLINE) {
+        /* It hears no request yet, and if it has reconnected it sends no event for older tasks. */
+        worker->answers = false;
+        worker->met_ms = fleet->now_ms;
+        worker->round = (struct round){ 0 };
+        worker_doubt(fleet, worker, INTRODUCTION);
+    }
+    if (leaving) {
+        fleet->urgent = true;
+        fleet->actions.worker_changed(fleet->context, worker);
+    }
+    worker_update(fleet, worker);
+}
+
+bool worker_tick(struct fleet *fleet, struct worker *worker)
+{
+    processes_tick(fleet, worker);
+    worker_update(fleet, worker);
+    routes_tick(fleet, worker);
+    bool being_met = !worker->slots && fleet->now_ms - worker->heard_ms <= SILENCE_MS;
+    bool may_run =
+        worker->lease_count && fleet->now_ms - worker->heard_ms <= fleet->config->lost_after_ms;
+    if (!LIST_EMPTY(&worker->processes) || being_met || may_run)
+        return true;
+    while (!TAILQ_EMPTY(&worker->leases))
+        fleet_end_lease(fleet, TAILQ_FIRST(&worker->leases), OUTCOME_LOST);
+    if (!LIST_EMPTY(&worker->routes))
+        return true;
+    fleet->actions.worker_removed(fleet->context, worker);
+    worker_free(fleet, worker);
+    return false;
+}
+
+bool worker_complaint(const struct fleet *fleet, const struct worker *worker, struct buf *out)
+{
+    unsigned live = process_count_live(fleet, worker);
+    int64_t now_ms = fleet->now_ms;
+    if (live > 1 && worker->answers) {
+        buf_printf(out, "%u live workers share the node name %s; give each its own with -n", live,
+                   worker->name);
+    } else if (live && !worker->answers && worker->heard_ms - worker->met_ms > MUTE_AFTER_MS) {
+        buf_printf(out,
+                   "worker %s does not answer remote control, so it gets no tasks; set "
+                   "worker_enable_remote_control = True, and check control_exchange and "
+                   "control_serializer",
+                   worker->name);
+    } else if (!live && worker->lease_count && now_ms - worker->heard_ms > SILENCE_MS) {
+        buf_printf(out,
+                   "worker %s has been silent for %s with %zu running; that room stays reserved "
+                   "until lost_after. If its host is dead: headroom forget HOST",
+                   worker->name, duration_text((now_ms - worker->heard_ms) / 1000 * 1000).text,
+                   worker->lease_count);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+json_t *fleet_save_worker(const struct fleet *fleet, const struct worker *worker)
+{
+    json_t *processes = json_array(), *routes = json_array();
+    const struct process *process;
+    LIST_FOREACH(process, &worker->processes, link)
+        json_array_insert_new(processes, 0,
+                              json_pack("{sI sI sb}", "pid", (json_int_t)process->pid, "started_ms",
+                                        (json_int_t)process->started_ms, "left",
+                                        process->left_ms || process->replaced_ms));
+    const struct route *route;
+    LIST_FOREACH(route, &worker->routes, link)
+        json_array_insert_new(routes, 0,
+                              json_pack("{ss ss sb}", "queue", route->queue, "host_queue",
+                                        route->host_queue, "cancelled", route->cancelled));
+    return json_pack("{sI so so sb ss}", "linger_ms", (json_int_t)worker->linger_ms, "processes",
+                     processes, "routes", routes, "direct", worker->direct, "serializer",
+                     serializer_content_type(fleet->answered));
+}
+
+struct worker *fleet_restore_worker(struct fleet *fleet, const char *name, const json_t *saved)
+{
+    struct worker *worker = worker_meet(fleet, name);
+    if (!worker || !saved)
+        return worker;
+    worker->linger_ms = json_get_int(saved, "linger_ms");
+    worker->direct = json_is_true(json_object_get(saved, "direct"));
+    serializer_find(span_of(json_get_text(saved, "serializer")), &fleet->answered);
+
+    size_t i;
+    const json_t *item;
+    json_array_foreach(json_object_get(saved, "processes"), i, item) {
+        struct process *process = process_add(fleet, worker, json_get_int(item, "pid"));
+        process->started_ms = json_get_int(item, "started_ms");
+        process->left_ms = json_is_true(json_object_get(item, "left")) ? fleet->now_ms : 0;
+    }
+    json_array_foreach(json_object_get(saved, "routes"), i, item) {
+        const char *host_queue = json_get_text(item, "host_queue");
+        struct route *route = route_add(fleet, worker, json_get_text(item, "queue"), host_queue);
+        if (route)
+            route->cancelled = json_is_true(json_object_get(item, "cancelled"));
+    }
+    return worker;
+}
