@@ -1,0 +1,56 @@
+/* Decides where a message goes from intake, and checks that again as it leaves its hold queue. */
+#pragma once
+
+#include "lib/celery/place.h"
+#include "lib/intake/directives.h"
+#include "lib/intake/history.h"
+#include "lib/intake/ticket.h"
+
+/* A message in hand: shown to the scheduler, but safe in the broker until it is moved. */
+struct message {
+    struct place from;  /* a delayed task that is due may come from PLACE_INBOX */
+    struct span ticket; /* empty if it has none */
+
+    /* An earlier move of this very message may have been published and not acknowledged, so it
+     * may have a twin. Never on Redis, where moves are atomic. */
+    bool maybe_twin;
+    uint64_t digest; /* of the body; 0 on Redis */
+
+    /* It comes from a host queue, but a worker had taken it and may still be running it. */
+    bool was_delivered;
+    enum task_verdict verdict;
+    struct error problem;
+    struct task task;
+};
+
+/* All that a decision depends on. */
+struct triage {
+    const struct config *config;
+    struct fleet *fleet;
+    struct history *history;
+    struct directives *directives;
+    uint64_t seed; /* for the ids of messages that have none */
+
+    /* The stored ticket of a lease. */
+    const char *(*ticket_of)(const struct lease *lease);
+};
+
+struct ruling {
+    enum place_kind to; /* PLACE_HOLD: it may run as soon as it fits */
+    int64_t due_ms;     /* to delay */
+    struct error why;   /* to parked, or nowhere */
+
+    /* It is revoked or expired. It still goes to a worker, which alone can give its caller a final
+     * state; but it is marked as expired, so that no worker can run it, and costs nothing. */
+    bool finished;
+    bool tell_revoked; /* first tell the workers again that it is revoked */
+};
+
+/* Give `message` its ticket, and rule on it. A message that has come back from a host queue may end
+ * its lease here. */
+void triage_message(struct triage *triage, const struct message *message, int64_t now_ms,
+                    struct ticket *ticket, struct ruling *ruling);
+
+/* Rule again on a held task that is about to be admitted. `ticket` may change. */
+void triage_head(const struct triage *triage, struct ticket *ticket, int64_t now_ms,
+                 struct ruling *ruling);
