@@ -11,25 +11,11 @@
 #include "lib/celery/envelope.h"
 #include "lib/celery/place.h"
 #include "lib/config/config.h"
+#include "lib/intake/triage.h"
 #include "proxy/ledger/ledger.h"
 #include "proxy/net/loop.h"
 
-/* A message in hand: shown to the scheduler, but safe in the broker until it is moved. */
-struct message {
-    struct place from;  /* a delayed task that is due may come from PLACE_INBOX */
-    struct span ticket; /* empty if it has none */
-
-    /* An earlier move of this very message may have been published and not acknowledged, so it
-     * may have a twin. Never on Redis, where moves are atomic. */
-    bool maybe_twin;
-    uint64_t digest; /* of the body, so that a twin is told from another task of that id */
-
-    /* It comes from a host queue, but a worker had taken it and may still be running it. */
-    bool was_delivered;
-    enum task_verdict verdict;
-    struct error problem;
-    struct task task;
-};
+struct broker;
 
 struct move {
     struct place to;
@@ -38,7 +24,8 @@ struct move {
 
     /* To a host queue. The lease is in the ledger before, or as, the message arrives. */
     struct admission admission;
-    struct span headers_json; /* an object of headers to set, or empty */
+
+    struct span headers_json; /* to a host queue or an original: headers to set, or empty */
 };
 
 /* Never called from within one of the broker's own operations. Arguments are borrowed. The broker
@@ -55,7 +42,8 @@ struct broker_handlers {
     /* Answers watch(), once. counts[slot] is the length of each hold queue that may exist. */
     void (*found)(void *context, const char *queue, const int64_t *counts, size_t slot_count);
 
-    /* The handler calls move() exactly once for each message, in order, before it returns. */
+    /* The handler calls move() exactly once for each message, in order, before it returns; or,
+     * if the term is ending, for none. */
     void (*intake)(void *context, struct message *messages, size_t count);
 
     /* Answers peek(). `length` counts the hold queue after every move asked for before the peek
@@ -129,6 +117,7 @@ struct broker {
      * not to the original. */
     bool requeues_in_place;
     bool high_priority_first;
+    bool silences_workers; /* for now, as under a memory alarm, their events cannot reach us */
 };
 
 /* What a broker is opened with. All is borrowed until close(). A reload leaves this `config`
@@ -145,3 +134,8 @@ struct broker_setup {
 /* NULL if the TLS files cannot be used. No operation but close() is allowed before ready(). */
 struct broker *redis_broker_open(const struct broker_setup *setup, struct error *err);
 struct broker *amqp_broker_open(const struct broker_setup *setup, struct error *err);
+
+static inline struct broker *broker_open(const struct broker_setup *setup, struct error *err)
+{
+    return (config_is_amqp(setup->config) ? amqp_broker_open : redis_broker_open)(setup, err);
+}

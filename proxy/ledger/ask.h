@@ -5,7 +5,7 @@
 #include <jansson.h>
 
 #include "lib/config/config.h"
-#include "proxy/net/redis.h"
+#include "proxy/ledger/ledger.h"
 
 struct ask;
 
@@ -29,3 +29,7 @@ void ask_cancel(struct ask *ask);
 /* `answer` is handed over. */
 void ask_answer(struct redis *redis, const struct config *config, const json_t *question,
                 json_t *answer);
+
+/* The same for a leader: the answer arrives with its writes so far, or not at all. */
+void ask_answer_after_writes(struct ledger *ledger, const struct config *config,
+                             const json_t *question, json_t *answer);

@@ -3,6 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "lib/base/json.h"
+
 PRINTF_LIKE(2, 3)
 static struct ledger_name name_of(const struct config *config, const char *format, ...)
 {
@@ -34,4 +36,11 @@ struct ledger_name ledger_held_key(const struct config *config, const char *queu
 struct ledger_name ledger_channel(const struct config *config, const char *name)
 {
     return name_of(config, "%d:%s", config->state.database, name);
+}
+
+json_t *ledger_holder_name(const char *token)
+{
+    char name[NAME_SIZE];
+    span_copy(name, sizeof name, (struct span){ token, (size_t)(strrchr(token, ':') - token) });
+    return json_text(name);
 }

@@ -1,6 +1,8 @@
 /* The names of the ledger's keys and channels. docs/stats.md says what each holds. */
 #pragma once
 
+#include <jansson.h>
+
 #include "lib/config/config.h"
 
 /* Raise it, with a migration, when anything stored changes its meaning. */
@@ -21,3 +23,6 @@ struct ledger_name ledger_held_key(const struct config *config, const char *queu
 
 /* Redis shares channels between its databases, so the name carries the database's number. */
 struct ledger_name ledger_channel(const struct config *config, const char *name);
+
+/* "machine:pid", from a daemon's full name or its token, which go on with a nonce. */
+json_t *ledger_holder_name(const char *token);

@@ -1,20 +1,72 @@
-/* The leader's writes to the ledger. They are gathered, and sent in order as one script that first
- * checks the leader's token, so a deposed leader can write nothing. A write that fails, or whose
- * fate is unknown, ends the term. */
+/* The leader's access to the ledger. Commands are gathered, and sent in order as one script that
+ * first checks the leader's token, so a deposed leader can write nothing. A command that fails, or
+ * whose fate is unknown, ends the term. */
 #pragma once
 
-#include "lib/base/span.h"
+#include "lib/base/buf.h"
+#include "lib/config/config.h"
+#include "proxy/net/redis.h"
+
+/* The lock lasts this long after the last script. */
+enum {
+    LEDGER_LOCK_MS = 3000
+};
 
 struct ledger;
 
-/* What is written when a task is admitted. */
-struct admission {
-    struct span id;
-    struct span lease;
+/* The ledger may be closed only from outside these calls, and those that report results. */
+struct ledger_handlers {
+    void (*up)(void *context);
+    void (*failed)(void *context, const char *why); /* the last call of any kind */
 };
 
-void ledger_admit(struct ledger *ledger, const struct admission *admission);
+/* With no `token` the lock is not checked: for a visitor, who changes nothing that a leader keeps.
+ * `config` is borrowed until the close. NULL if the TLS files cannot be used. */
+struct ledger *ledger_open(struct loop *loop, const struct config *config, const char *token,
+                           const struct ledger_handlers *handlers, void *context,
+                           struct error *err);
+void ledger_close(struct ledger *ledger);
+
+/* False once the lock may have lapsed, as after a pause. The term is then ending. */
+bool ledger_holds_lock(struct ledger *ledger);
+
+/* Add Lua that defines more commands in the table `ops`; see batch.lua. `lua` is borrowed. */
+void ledger_extend(struct ledger *ledger, const char *lua);
+
+/* Build a command word by word. `done`, unless NULL, gets its result; never, if the term ends. */
+void ledger_begin(struct ledger *ledger, const char *command);
+void ledger_add(struct ledger *ledger, struct span word);
+void ledger_add_text(struct ledger *ledger, const char *word);
+void ledger_add_int(struct ledger *ledger, int64_t word);
+void ledger_end(struct ledger *ledger, redis_done *done, void *context);
+
+/* The same in one call: ledger_write(ledger, "HSET", key, field, value). */
+#define ledger_write(ledger, ...) ledger_call(ledger, NULL, NULL, __VA_ARGS__)
+#define ledger_call(ledger, done, context, ...) \
+    ledger_call_texts(ledger, done, context, (const char *const[]){ __VA_ARGS__, NULL })
+void ledger_call_texts(struct ledger *ledger, redis_done *done, void *context,
+                       const char *const *words);
 
 /* Call `done` once every write so far is in Redis; never, if the term ends first. Calls come in
  * order, and not before this returns. The ledger is closed before the broker is. */
 void ledger_after(struct ledger *ledger, void (*done)(void *context), void *context);
+
+/* What is written when a task is admitted: its lease, and an entry in the stream. */
+struct admission {
+    struct span id;
+    struct span lease;
+    const char *const *entry; /* fields and their values, then NULL */
+};
+
+enum {
+    ADMISSION_COMMANDS = 2
+};
+void ledger_admit(struct ledger *ledger, const struct admission *admission);
+
+/* Commands kept for another term, to refill a ledger that has been flushed. */
+struct ledger_copy;
+
+/* Return the writes that `write` makes, instead of sending them. Free with ledger_copy_free(). */
+struct ledger_copy *ledger_record(struct ledger *ledger, void (*write)(void *), void *context);
+void ledger_replay(struct ledger *ledger, const struct ledger_copy *copy);
+void ledger_copy_free(struct ledger_copy *copy);

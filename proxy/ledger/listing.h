@@ -16,10 +16,10 @@ enum {
     MAX_LISTED = 100000
 };
 
-/* `listing` is borrowed: {"tasks": [...], "total": N}, as `headroom tasks --json` prints it. It is
- * NULL if Redis did not answer. */
-typedef void listing_done(void *context, const json_t *listing);
+/* Ask for up to `most` tasks of each state in `states`. False, and no call, if the link is down. */
+bool listing_request(struct redis *redis, const struct config *config, unsigned states, size_t most,
+                     redis_done *done, void *context);
 
-/* Read up to `most` tasks of each state in `states`. False, and no call, if the link is down. */
-bool listing_read(struct redis *redis, const struct config *config, unsigned states, size_t most,
-                  listing_done *done, void *context);
+/* Its reply, as `headroom tasks --json` prints it: {"tasks": [...], "total": N}; or NULL. Waiting
+ * tasks are sized by the rules of `config`. */
+json_t *listing_read(const struct config *config, const struct reply *reply);

@@ -90,24 +90,27 @@ static bool fetch_ready(struct feed *feed)
     return read_stats(feed->context, "EXISTS", on_ready, feed);
 }
 
-static void on_listing(void *feed, const json_t *listing)
+static void on_listing(void *context, const struct reply *reply)
 {
+    struct feed *feed = context;
+    json_t *listing = listing_read(&((struct web *)feed->context)->names, reply);
     if (listing)
         feed_deliver_json(feed, HTTP_OK, listing);
     else
         feed_deliver_failure(feed, NO_LEDGER);
+    json_decref(listing);
 }
 
 static bool fetch_running(struct feed *feed)
 {
     struct web *web = feed->context;
-    return listing_read(web->redis, &web->names, LIST_RUNNING, RUNNING_SHOWN, on_listing, feed);
+    return listing_request(web->redis, &web->names, LIST_RUNNING, RUNNING_SHOWN, on_listing, feed);
 }
 
 static bool fetch_parked(struct feed *feed)
 {
     struct web *web = feed->context;
-    return listing_read(web->redis, &web->names, LIST_PARKED, PARKED_SHOWN, on_listing, feed);
+    return listing_request(web->redis, &web->names, LIST_PARKED, PARKED_SHOWN, on_listing, feed);
 }
 
 /* A stream's entry is its id, which starts with Unix milliseconds, and its fields and values. */

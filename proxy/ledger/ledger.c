@@ -1,0 +1,322 @@
+#include "proxy/ledger/ledger.h"
+
+#include <stdlib.h>
+
+#include "proxy/ledger/keys.h"
+
+#define ADMISSIONS_KEPT "10000"
+
+static const unsigned char batch_lua[] = {
+#include "proxy/ledger/batch.lua.inc"
+};
+
+/* Words end to end in `bytes`, so that a batch costs no allocation once it has grown. */
+struct words {
+    struct buf bytes;
+    struct buf ends; /* of size_t */
+};
+
+struct ledger_copy {
+    struct words words;
+};
+
+struct waiter {
+    redis_done *on_result; /* or */
+    void (*on_written)(void *);
+    void *context;
+};
+
+struct waiters {
+    struct waiter *items;
+    size_t count;
+};
+
+struct ledger {
+    struct redis *redis;
+    struct timer *flush;
+    struct timer *renew;
+    struct ledger_handlers handlers;
+    void *context;
+    char *token;
+    struct buf script;
+    struct ledger_name lock_key, leases_key, admissions_key;
+
+    struct words command; /* being built */
+    struct words batch;
+    struct waiters gathered;
+    struct waiters sent;
+    bool in_flight; /* one script at a time: under load, the next one grows meanwhile */
+    bool failed;
+    int64_t sent_ms;
+    int64_t renewed_ms; /* when the last script that succeeded was sent */
+};
+
+static size_t word_count(const struct words *words)
+{
+    return words->ends.len / sizeof(size_t);
+}
+
+static struct span word_at(const struct words *words, size_t index)
+{
+    const size_t *ends = (const size_t *)(const void *)words->ends.data;
+    size_t start = index ? ends[index - 1] : 0;
+    return (struct span){ buf_text(&words->bytes) + start, ends[index] - start };
+}
+
+static void end_word(struct words *words)
+{
+    buf_add(&words->ends, &words->bytes.len, sizeof(size_t));
+}
+
+static void add_words(struct words *to, const struct words *from)
+{
+    for (size_t i = 0; i < word_count(from); i++) {
+        buf_add_span(&to->bytes, word_at(from, i));
+        end_word(to);
+    }
+}
+
+static void clear_words(struct words *words)
+{
+    buf_truncate(&words->bytes, 0);
+    buf_truncate(&words->ends, 0);
+}
+
+static void free_words(struct words *words)
+{
+    buf_free(&words->bytes);
+    buf_free(&words->ends);
+}
+
+static void give_up(struct ledger *ledger, const char *why)
+{
+    if (ledger->failed)
+        return;
+    ledger->failed = true;
+    ledger->handlers.failed(ledger->context, why);
+}
+
+bool ledger_holds_lock(struct ledger *ledger)
+{
+    /* A clock that jumps is treated as a pause, since every time-out relies on it. */
+    int64_t since_ms = clock_now_ms() - ledger->renewed_ms;
+    if (since_ms > LEDGER_LOCK_MS || since_ms < -LEDGER_LOCK_MS)
+        give_up(ledger, "the lock was not renewed in time: this process or Redis was paused");
+    return !ledger->failed;
+}
+
+static void flush_soon(struct ledger *ledger)
+{
+    if (!ledger->in_flight && !timer_is_set(ledger->flush))
+        timer_after(ledger->flush, 0);
+}
+
+static void on_results(void *context, const struct reply *reply)
+{
+    struct ledger *ledger = context;
+    if (!reply || reply_error(reply)) {
+        give_up(ledger, reply ? reply_error(reply) : "the link to the ledger was lost");
+        return;
+    }
+    ledger->renewed_ms = ledger->sent_ms;
+    if (!ledger_holds_lock(ledger))
+        return;
+    size_t result = 0;
+    for (size_t i = 0; i < ledger->sent.count && !ledger->failed; i++) {
+        const struct waiter *waiter = &ledger->sent.items[i];
+        if (waiter->on_result)
+            waiter->on_result(waiter->context, reply_at(reply, result++));
+        else
+            waiter->on_written(waiter->context);
+    }
+    ledger->sent.count = 0;
+    ledger->in_flight = false;
+    if (word_count(&ledger->batch) || ledger->gathered.count)
+        flush_soon(ledger);
+}
+
+/* EVAL, not EVALSHA: hashing a short script costs little, and no flush of the cache matters. */
+static void flush(void *context)
+{
+    struct ledger *ledger = context;
+    if (ledger->in_flight || ledger->failed || !redis_is_up(ledger->redis))
+        return;
+    struct buf lock_ms = { 0 };
+    buf_add_int(&lock_ms, LEDGER_LOCK_MS);
+    const struct span head[] = { span_of("EVAL"),        buf_span(&ledger->script),
+                                 span_of("1"),           span_of(ledger->lock_key.text),
+                                 span_of(ledger->token), buf_span(&lock_ms) };
+    size_t count = COUNT_OF(head) + word_count(&ledger->batch);
+    struct span *words = xmalloc(count * sizeof *words);
+    for (size_t i = 0; i < count; i++)
+        words[i] = i < COUNT_OF(head) ? head[i] : word_at(&ledger->batch, i - COUNT_OF(head));
+
+    struct waiters spare = ledger->sent;
+    ledger->sent = ledger->gathered;
+    ledger->gathered = spare;
+    ledger->in_flight = true;
+    ledger->sent_ms = clock_now_ms();
+    redis_call_spans(ledger->redis, on_results, ledger, words, count);
+    clear_words(&ledger->batch);
+    buf_free(&lock_ms);
+    free(words);
+}
+
+static void renew(void *context)
+{
+    struct ledger *ledger = context;
+    if (ledger_holds_lock(ledger))
+        flush(ledger);
+}
+
+static void on_up(void *context)
+{
+    struct ledger *ledger = context;
+    if (!ledger->failed)
+        ledger->handlers.up(ledger->context);
+}
+
+static void on_down(void *context, const char *why)
+{
+    give_up(context, why);
+}
+
+struct ledger *ledger_open(struct loop *loop, const struct config *config, const char *token,
+                           const struct ledger_handlers *handlers, void *context, struct error *err)
+{
+    static const struct redis_handlers link_handlers = { .up = on_up, .down = on_down };
+    struct ledger *ledger = xcalloc(1, sizeof *ledger);
+    ledger->redis = redis_open(loop, &config->state, &link_handlers, ledger, err);
+    if (!ledger->redis) {
+        free(ledger);
+        return NULL;
+    }
+    ledger->flush = timer_new(loop, flush, ledger);
+    ledger->renew = timer_new(loop, renew, ledger);
+    timer_every(ledger->renew, LEDGER_LOCK_MS / 6);
+    ledger->handlers = *handlers;
+    ledger->context = context;
+    ledger->token = xstrdup(token ? token : "");
+    ledger->lock_key = ledger_key(config, "leader");
+    ledger->leases_key = ledger_key(config, "leases");
+    ledger->admissions_key = ledger_key(config, "admissions");
+    ledger->renewed_ms = clock_now_ms();
+    ledger_extend(ledger, "");
+    return ledger;
+}
+
+void ledger_close(struct ledger *ledger)
+{
+    redis_close(ledger->redis);
+    timer_free(ledger->flush);
+    timer_free(ledger->renew);
+    free_words(&ledger->command);
+    free_words(&ledger->batch);
+    free(ledger->gathered.items);
+    free(ledger->sent.items);
+    buf_free(&ledger->script);
+    free(ledger->token);
+    free(ledger);
+}
+
+void ledger_extend(struct ledger *ledger, const char *lua)
+{
+    buf_truncate(&ledger->script, 0);
+    buf_printf(&ledger->script, "local ops = {}\n%s\n%s", lua, (const char *)batch_lua);
+}
+
+void ledger_begin(struct ledger *ledger, const char *command)
+{
+    clear_words(&ledger->command);
+    ledger_add_text(ledger, command);
+}
+
+void ledger_add(struct ledger *ledger, struct span word)
+{
+    buf_add_span(&ledger->command.bytes, word);
+    end_word(&ledger->command);
+}
+
+void ledger_add_text(struct ledger *ledger, const char *word)
+{
+    ledger_add(ledger, span_of(word));
+}
+
+void ledger_add_int(struct ledger *ledger, int64_t word)
+{
+    buf_add_int(&ledger->command.bytes, word);
+    end_word(&ledger->command);
+}
+
+static void add_waiter(struct ledger *ledger, struct waiter waiter)
+{
+    *ARRAY_PUSH(ledger->gathered.items, ledger->gathered.count) = waiter;
+    flush_soon(ledger);
+}
+
+void ledger_end(struct ledger *ledger, redis_done *done, void *context)
+{
+    int64_t count = (int64_t)word_count(&ledger->command);
+    if (word_count(&ledger->batch) == 0)
+        flush_soon(ledger);
+    buf_add_int(&ledger->batch.bytes, done ? -count : count);
+    end_word(&ledger->batch);
+    add_words(&ledger->batch, &ledger->command);
+    if (done)
+        add_waiter(ledger, (struct waiter){ .on_result = done, .context = context });
+}
+
+void ledger_call_texts(struct ledger *ledger, redis_done *done, void *context,
+                       const char *const *words)
+{
+    ledger_begin(ledger, *words);
+    while (*++words)
+        ledger_add_text(ledger, *words);
+    ledger_end(ledger, done, context);
+}
+
+void ledger_after(struct ledger *ledger, void (*done)(void *context), void *context)
+{
+    add_waiter(ledger, (struct waiter){ .on_written = done, .context = context });
+}
+
+void ledger_admit(struct ledger *ledger, const struct admission *admission)
+{
+    ledger_begin(ledger, "HSET");
+    ledger_add_text(ledger, ledger->leases_key.text);
+    ledger_add(ledger, admission->id);
+    ledger_add(ledger, admission->lease);
+    ledger_end(ledger, NULL, NULL);
+
+    const char *const head[] = { ledger->admissions_key.text, "MAXLEN", "~", ADMISSIONS_KEPT, "*" };
+    ledger_begin(ledger, "XADD");
+    for (size_t i = 0; i < COUNT_OF(head); i++)
+        ledger_add_text(ledger, head[i]);
+    for (const char *const *word = admission->entry; *word; word++)
+        ledger_add_text(ledger, *word);
+    ledger_end(ledger, NULL, NULL);
+}
+
+struct ledger_copy *ledger_record(struct ledger *ledger, void (*write)(void *), void *context)
+{
+    struct words pending = ledger->batch;
+    ledger->batch = (struct words){ 0 };
+    write(context);
+    struct ledger_copy *copy = xmalloc(sizeof *copy);
+    copy->words = ledger->batch;
+    ledger->batch = pending;
+    return copy;
+}
+
+void ledger_replay(struct ledger *ledger, const struct ledger_copy *copy)
+{
+    add_words(&ledger->batch, &copy->words);
+    flush_soon(ledger);
+}
+
+void ledger_copy_free(struct ledger_copy *copy)
+{
+    if (copy)
+        free_words(&copy->words);
+    free(copy);
+}
