@@ -1,0 +1,22 @@
+/* Stands for leader, and runs a scheduler for each term that it wins. Whatever goes wrong in a
+ * term ends it; the next one starts afresh from the broker and the ledger. */
+#pragma once
+
+#include "proxy/daemon/notices.h"
+#include "proxy/scheduler/scheduler.h"
+
+struct candidate;
+
+/* `startup` is borrowed until the close, and is the configuration until the first reload. With
+ * `lends_a_hand`, it is a command that leads only to carry out a bypass. */
+struct candidate *candidate_open(struct loop *loop, const struct config *startup,
+                                 struct notices *notices, bool lends_a_hand);
+void candidate_close(struct candidate *candidate);
+
+/* `config` is borrowed until the next call. */
+void candidate_configure(struct candidate *candidate, const struct config *config);
+void candidate_set_bypass(struct candidate *candidate, bool on);
+void candidate_hear(struct candidate *candidate, const json_t *notice);
+
+/* End any term, give up the lock, and stand no more. */
+void candidate_resign(struct candidate *candidate);

@@ -1,0 +1,279 @@
+#include "proxy/daemon/notices.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "lib/base/json.h"
+#include "proxy/ledger/keys.h"
+#include "proxy/net/log.h"
+#include "proxy/net/nonce.h"
+
+enum {
+    BYPASS_POLL_MS = 1000,
+    NEWS_GAP_MS = 2, /* the first news goes at once; a stream of them, this far apart */
+    MAX_SIZES = 1000,
+    REFUSAL_LOG_GAP_MS = 1000,
+};
+
+struct notices {
+    const struct config *config;
+    struct notice_handlers handlers;
+    void *context;
+    struct redis *commands;
+    struct redis *listener;
+    struct timer *poll;
+    struct timer *gap;
+    struct ledger_name channel;
+    char *name;
+    bool listening;
+    bool down_logged;
+    bool set_bypass;
+    bool bypass_known;
+    bool bypass;
+
+    /* News not yet sent. */
+    struct strings diverted;
+    struct strings purged;
+    json_t *sizes;
+    int64_t refused;
+    int64_t refusal_logged_ms;
+};
+
+static void on_bypass(void *context, const struct reply *reply)
+{
+    struct notices *notices = context;
+    if (!reply || reply_error(reply))
+        return;
+    bool on = reply_int(reply) != 0;
+    if (notices->bypass_known && on == notices->bypass)
+        return;
+    notices->bypass_known = true;
+    notices->bypass = on;
+    notices->handlers.bypass(notices->context, on);
+}
+
+static void read_bypass(void *context)
+{
+    struct notices *notices = context;
+    redis_call(notices->commands, on_bypass, notices, "EXISTS",
+               ledger_key(notices->config, "bypass").text);
+}
+
+static void add_queues(json_t *news, const char *key, struct strings *queues)
+{
+    if (queues->count == 0)
+        return;
+    json_t *names = json_array();
+    for (size_t i = 0; i < queues->count; i++)
+        json_array_append_new(names, json_string(queues->items[i]));
+    json_object_set_new(news, key, names);
+    strings_free(queues);
+}
+
+static void send_news(void *context)
+{
+    struct notices *notices = context;
+    if (!notices->diverted.count && !notices->purged.count && !notices->sizes)
+        return;
+    json_t *news = json_object();
+    add_queues(news, "diverted", &notices->diverted);
+    add_queues(news, "purged", &notices->purged);
+    if (notices->sizes)
+        json_object_set_new(news, "sizes", notices->sizes);
+    notices->sizes = NULL;
+    char *text = json_take_text(news);
+    redis_call(notices->commands, NULL, NULL, "PUBLISH", notices->channel.text, text);
+    free(text);
+    timer_after(notices->gap, NEWS_GAP_MS);
+}
+
+static void send_soon(struct notices *notices)
+{
+    if (!timer_is_set(notices->gap))
+        timer_after(notices->gap, 0);
+}
+
+static void note_queue(struct notices *notices, struct strings *list, const char *queue)
+{
+    if (strings_has(list, queue))
+        return;
+    strings_add(list, span_of(queue));
+    send_soon(notices);
+}
+
+static void on_diverted(void *context, const char *queue)
+{
+    struct notices *notices = context;
+    note_queue(notices, &notices->diverted, queue);
+}
+
+static void on_purged(void *context, const char *queue)
+{
+    struct notices *notices = context;
+    note_queue(notices, &notices->purged, queue);
+}
+
+static void on_refused(void *context, const struct task *task, const char *why)
+{
+    struct notices *notices = context;
+    notices->refused++;
+    int64_t now_ms = clock_now_ms();
+    if (now_ms - notices->refusal_logged_ms < REFUSAL_LOG_GAP_MS)
+        return;
+    notices->refusal_logged_ms = now_ms;
+    log_warning("refused task %s (%s): %s", task->id, task->name, why);
+}
+
+/* Events carry no headers, so during a bypass only the door can tell what a task asked for. */
+static void on_relayed(void *context, const struct task *task)
+{
+    struct notices *notices = context;
+    if (!task->request.given || json_object_size(notices->sizes) >= MAX_SIZES)
+        return;
+    if (!notices->sizes)
+        notices->sizes = json_object();
+    struct buf request = { 0 };
+    request_encode(&task->request, &request);
+    json_object_set_new(notices->sizes, task->id, json_string(buf_text(&request)));
+    buf_free(&request);
+    send_soon(notices);
+}
+
+const struct door_hooks notices_door_hooks = { on_diverted, on_purged, on_refused, on_relayed };
+
+static void on_poll(void *context)
+{
+    struct notices *notices = context;
+    read_bypass(notices);
+    if (notices->refused == 0)
+        return;
+    char *count = xasprintf("%lld", (long long)notices->refused);
+    if (redis_call(notices->commands, NULL, NULL, "HINCRBY",
+                   ledger_key(notices->config, "totals").text, "refused", count))
+        notices->refused = 0;
+    free(count);
+}
+
+static void on_bypass_set(void *context, const struct reply *reply)
+{
+    struct notices *notices = context;
+    if (reply_error(reply))
+        log_error("cannot turn the bypass on: %s", reply_error(reply));
+    notices->set_bypass = !reply;
+}
+
+static void on_commands_up(void *context)
+{
+    struct notices *notices = context;
+    if (notices->down_logged)
+        log_info("the ledger's Redis is back");
+    notices->down_logged = false;
+    if (notices->set_bypass)
+        redis_call(notices->commands, on_bypass_set, notices, "SET",
+                   ledger_key(notices->config, "bypass").text, "on");
+    read_bypass(notices);
+}
+
+static void on_commands_down(void *context, const char *why)
+{
+    struct notices *notices = context;
+    if (!notices->down_logged)
+        log_warning("cannot reach the ledger's Redis, and will keep trying: %s", why);
+    notices->down_logged = true;
+}
+
+static void on_subscribed(void *context, const struct reply *reply)
+{
+    struct notices *notices = context;
+    if (reply_error(reply))
+        log_error("cannot subscribe to headroom's channels: %s; allow this Redis user &%s",
+                  reply_error(reply), ledger_key(notices->config, "*").text);
+    notices->listening = reply && !reply_error(reply);
+}
+
+static void on_listener_up(void *context)
+{
+    struct notices *notices = context;
+    redis_subscribe(notices->listener, notices->channel.text, false, NULL, NULL);
+    redis_subscribe(notices->listener, ledger_channel(notices->config, notices->name).text, false,
+                    on_subscribed, notices);
+}
+
+static void on_listener_down(void *context, const char *why)
+{
+    (void)why;
+    struct notices *notices = context;
+    notices->listening = false;
+}
+
+static void on_message(void *context, struct span channel, struct span payload)
+{
+    struct notices *notices = context;
+    if (!span_is(channel, notices->channel.text))
+        return;
+    json_t *notice = json_loadb(payload.data, payload.len, 0, NULL);
+    if (json_object_get(notice, "bypass"))
+        read_bypass(notices);
+    else if (json_is_object(notice))
+        notices->handlers.notice(notices->context, notice);
+    json_decref(notice);
+}
+
+struct notices *notices_open(struct loop *loop, const struct config *config, bool set_bypass,
+                             const struct notice_handlers *handlers, void *context,
+                             struct error *err)
+{
+    static const struct redis_handlers commands = { on_commands_up, on_commands_down, NULL };
+    static const struct redis_handlers listener = { on_listener_up, on_listener_down, on_message };
+    char machine[LABEL_SIZE + 1] = "";
+    (void)gethostname(machine, sizeof machine - 1);
+
+    struct notices *notices = xmalloc(sizeof *notices);
+    *notices = (struct notices){
+        .config = config,
+        .handlers = *handlers,
+        .context = context,
+        .poll = timer_new(loop, on_poll, notices),
+        .gap = timer_new(loop, send_news, notices),
+        .channel = ledger_channel(config, "notices"),
+        .name = xasprintf("%s:%d:%s", machine, getpid(), nonce_new().text),
+        .set_bypass = set_bypass,
+    };
+    notices->commands = redis_open(loop, &config->state, &commands, notices, err);
+    if (notices->commands)
+        notices->listener = redis_open(loop, &config->state, &listener, notices, err);
+    if (!notices->listener) {
+        notices_close(notices);
+        return NULL;
+    }
+    timer_every(notices->poll, BYPASS_POLL_MS);
+    return notices;
+}
+
+void notices_close(struct notices *notices)
+{
+    redis_close(notices->commands);
+    redis_close(notices->listener);
+    timer_free(notices->poll);
+    timer_free(notices->gap);
+    strings_free(&notices->diverted);
+    strings_free(&notices->purged);
+    json_decref(notices->sizes);
+    free(notices->name);
+    free(notices);
+}
+
+struct redis *notices_redis(const struct notices *notices)
+{
+    return notices->commands;
+}
+
+const char *notices_name(const struct notices *notices)
+{
+    return notices->name;
+}
+
+bool notices_are_listening(const struct notices *notices)
+{
+    return notices->listening && notices->bypass_known;
+}

@@ -1,0 +1,68 @@
+/* Carries out placement's decisions. */
+#include "proxy/net/log.h"
+#include "proxy/scheduler/passage.h"
+#include "proxy/scheduler/workers.h"
+
+static void admit(struct scheduler *scheduler, struct passage *passage, struct worker *worker,
+                  struct sched_lease *placed, const struct sizing *sizing, int64_t now_ms)
+{
+    const struct ticket *ticket = &passage->ticket;
+    struct route *route = worker_route(scheduler->fleet, worker, ticket->queue);
+    passage->ruling.to = PLACE_HOST;
+    passage->lease = leases_grant(scheduler, worker, route, ticket, sizing, placed, now_ms);
+
+    scheduler->tally.totals[TOTAL_ADMITTED]++;
+    tally_wait(&scheduler->tally, MAX(now_ms - ticket_since_ms(ticket), 0));
+    if (!sizing->finished && !request_has(&sizing->request, REQUEST_MEMORY))
+        tally_unsized(&scheduler->tally, ticket->name);
+    log_debug("task %s (%s) goes to %s", ticket->id, ticket->name, worker->name);
+}
+
+static void dispatch(struct scheduler *scheduler, struct line *line, struct member *member,
+                     struct sched_lease *placed, int64_t now_ms)
+{
+    /* Intake moves a message that it has in hand, once this pass is over. */
+    struct passage own = { 0 }, *in_hand = window_head(&line->window)->in_hand;
+    struct passage *passage = in_hand ? in_hand : &own;
+    passage->ticket = line->head;
+    triage_head(&scheduler->triage, &passage->ticket, now_ms, &passage->ruling);
+    if (passage->ruling.to == PLACE_HOLD)
+        admit(scheduler, passage, member->worker, placed, &line->sizing, now_ms);
+    else
+        sched_release(scheduler->sched, placed, -1);
+    if (!in_hand)
+        passage_make(scheduler, passage, NULL, line);
+    window_pop(&line->window);
+    line_show(line);
+    if (!in_hand)
+        line_sync(line);
+}
+
+void dispatch_all(struct scheduler *scheduler)
+{
+    if (!ledger_holds_lock(scheduler->ledger))
+        return;
+    int64_t now_ms = clock_now_ms();
+    struct placement placement;
+    struct sched_lease *placed;
+    while ((placed = sched_next(scheduler->sched, now_ms, &placement)))
+        dispatch(scheduler, placement.class_owner, placement.worker_owner, placed, now_ms);
+}
+
+void dispatch_missed(void *context, const struct place *hold, struct span text)
+{
+    struct scheduler *scheduler = context;
+    struct ticket ticket;
+    struct lease *lease =
+        ticket_decode(text, &ticket) ? fleet_lease(scheduler->fleet, ticket.id) : NULL;
+    if (lease && lease->route && lease->state == LEASE_SENT && !lease->found) {
+        scheduler->tally.totals[TOTAL_ADMITTED]--;
+        fleet_end_lease(scheduler->fleet, lease, OUTCOME_UNTAKEN);
+    }
+    struct line *line = line_at(scheduler, hold);
+    if (!line || !line->key)
+        return;
+    window_spoil(&line->window);
+    line_show(line);
+    line_sync(line);
+}

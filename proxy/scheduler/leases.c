@@ -1,0 +1,279 @@
+#include "proxy/scheduler/leases.h"
+
+#include <stdlib.h>
+
+#include "proxy/net/log.h"
+#include "proxy/scheduler/agents.h"
+#include "proxy/scheduler/hosts.h"
+#include "proxy/scheduler/lines.h"
+#include "proxy/scheduler/workers.h"
+
+bool size_task(struct scheduler *scheduler, const struct ticket *ticket, bool finished,
+               struct sizing *sizing, struct error *err)
+{
+    if (finished) {
+        *sizing = (struct sizing){ .finished = true };
+        return true;
+    }
+    *sizing = (struct sizing){ .request = ticket->asked };
+    bool sized =
+        config_resolve(scheduler->config, ticket->name, *ticket->queue ? ticket->queue : NULL,
+                       &sizing->request, &sizing->memory_auto, err);
+    if (sizing->memory_auto)
+        sizing->request.memory_bytes =
+            agents_learned_size(scheduler->agents, ticket->name, sizing->request.memory_bytes);
+    return sized;
+}
+
+struct sched_task sched_task_of(const struct scheduler *scheduler, const struct ticket *ticket,
+                                const struct sizing *sizing)
+{
+    int priority = (int)ticket->priority;
+    return (struct sched_task){
+        .name = ticket->name,
+        .queue = ticket->queue,
+        .rank = scheduler->broker->high_priority_first ? -priority : priority,
+        .since_ms = sizing->finished ? ticket->arrived_ms : ticket_since_ms(ticket),
+        .request = &sizing->request,
+        .slotless = sizing->finished,
+    };
+}
+
+static void set_ticket(struct charge *charge, const struct ticket *ticket)
+{
+    struct buf text = { 0 };
+    ticket_encode(ticket, &text);
+    free(charge->ticket);
+    charge->ticket = buf_take(&text);
+}
+
+struct lease *leases_grant(struct scheduler *scheduler, struct worker *worker, struct route *route,
+                           const struct ticket *ticket, const struct sizing *sizing,
+                           struct sched_lease *placed, int64_t now_ms)
+{
+    struct lease *lease = fleet_add_lease(scheduler->fleet, worker, route, ticket->id, ticket->name,
+                                          (int)ticket->retries, now_ms);
+    struct charge *charge = xmalloc(sizeof *charge);
+    *charge = (struct charge){ .placed = placed,
+                               .request = sizing->request,
+                               .memory_auto = sizing->memory_auto };
+    set_ticket(charge, ticket);
+    charge->queue = map_get(&scheduler->queues, ticket->queue);
+    if (charge->queue)
+        charge->queue->running++;
+    lease->owner = charge;
+    return lease;
+}
+
+const char *lease_ticket(const struct lease *lease)
+{
+    return charge_of(lease)->ticket;
+}
+
+static const char *field_of(const struct lease *lease)
+{
+    return charge_of(lease)->field ? charge_of(lease)->field : lease->id;
+}
+
+void lease_describe(const struct lease *lease, struct lease_record *record)
+{
+    const struct charge *charge = charge_of(lease);
+    const struct grant *grant = sched_lease_grant(charge->placed);
+    text_copy(record->host, sizeof record->host, member_of(lease->worker)->host->name);
+    text_copy(record->worker, sizeof record->worker, lease->worker->name);
+    text_copy(record->host_queue, sizeof record->host_queue,
+              lease->route ? lease->route->host_queue : "");
+    record->state = lease->state;
+    record->pid = lease->process ? lease->process->pid : 0;
+    record->admitted_ms = lease->admitted_ms;
+    record->memory_auto = charge->memory_auto;
+    record->request = charge->request;
+    record->grant = grant ? *grant : (struct grant){ 0 };
+    record->ticket = span_of(charge->ticket);
+}
+
+void lease_store(struct scheduler *scheduler, const struct lease *lease)
+{
+    struct lease_record record;
+    struct buf text = { 0 };
+    lease_describe(lease, &record);
+    lease_record_encode(&record, &text);
+    scheduler_store(scheduler, "leases", field_of(lease), buf_text(&text));
+    charge_of(lease)->start_stored = lease->state == LEASE_STARTED;
+    buf_free(&text);
+}
+
+static void charge_again(struct scheduler *scheduler, struct lease *lease,
+                         const struct ticket *ticket)
+{
+    struct charge *charge = charge_of(lease);
+    struct sched_lease *before = charge->placed;
+    struct sizing sizing = { .request = charge->request };
+    struct sched_task task = sched_task_of(scheduler, ticket, &sizing);
+    charge->placed = sched_charge(scheduler->sched, member_of(lease->worker)->placed, &task,
+                                  sched_lease_grant(before), lease->admitted_ms);
+    sched_release(scheduler->sched, before, -1);
+    lease_store(scheduler, lease);
+}
+
+void lease_recharge(struct scheduler *scheduler, struct lease *lease, const struct ticket *ticket)
+{
+    struct sizing sizing;
+    struct error err;
+    size_task(scheduler, ticket, false, &sizing, &err);
+    charge_of(lease)->request = sizing.request;
+    charge_of(lease)->memory_auto = sizing.memory_auto;
+    set_ticket(charge_of(lease), ticket);
+    charge_again(scheduler, lease, ticket);
+}
+
+void leases_move(struct scheduler *scheduler, struct worker *worker)
+{
+    struct lease *lease;
+    struct ticket ticket;
+    TAILQ_FOREACH(lease, &worker->leases, link) {
+        ticket_decode(span_of(lease_ticket(lease)), &ticket);
+        charge_again(scheduler, lease, &ticket);
+    }
+}
+
+void leases_on_started(void *context, struct lease *lease)
+{
+    struct scheduler *scheduler = context;
+    agents_on_lease_started(scheduler->agents, lease);
+}
+
+void leases_on_sidelined(void *context, struct lease *lease)
+{
+    struct scheduler *scheduler = context;
+    struct charge *charge = charge_of(lease);
+    sched_lease_yield_slot(scheduler->sched, charge->placed);
+    scheduler_place_soon(scheduler);
+
+    struct ticket ticket;
+    if (lease->requeues == charge->requeues || !ticket_decode(span_of(charge->ticket), &ticket))
+        return;
+    charge->requeues = lease->requeues;
+    ticket.attempt++;
+    set_ticket(charge, &ticket);
+    lease_store(scheduler, lease);
+    warn_of_attempts(scheduler, &ticket);
+}
+
+void warn_of_attempts(struct scheduler *scheduler, const struct ticket *ticket)
+{
+    int64_t returns = ticket->attempt - ticket->retries - 1;
+    if (returns >= 3)
+        scheduler_warn(
+            scheduler, "attempts", ticket->id, 60000,
+            "task %s (%s) is at attempt %lld, and its workers keep giving it back; if it "
+            "kills its pool child, revoke it or give it more memory",
+            ticket->id, ticket->name, (long long)ticket->attempt);
+}
+
+static void charge_free(struct charge *charge)
+{
+    free(charge->ticket);
+    free(charge->field);
+    free(charge);
+}
+
+static void remember(struct scheduler *scheduler, const struct lease *lease, enum outcome outcome,
+                     int64_t now_ms)
+{
+    const struct charge *charge = charge_of(lease);
+    bool final =
+        outcome == OUTCOME_SUCCEEDED || outcome == OUTCOME_FAILED || outcome == OUTCOME_REVOKED;
+    bool seen_to_end = outcome == OUTCOME_VANISHED && lease->state != LEASE_SENT;
+    struct ending ending = { outcome, final || outcome == OUTCOME_RETRIED || seen_to_end, now_ms };
+    bool may_have_twin = charge->restored && scheduler->broker->requeues_in_place;
+    history_add(&scheduler->history, lease->id, &ending, span_of(charge->ticket),
+                !final || may_have_twin);
+}
+
+void leases_on_ended(void *context, struct lease *lease, const struct lease_end *end)
+{
+    struct scheduler *scheduler = context;
+    struct charge *charge = charge_of(lease);
+    int64_t now_ms = scheduler->fleet->now_ms;
+    log_write(end->outcome == OUTCOME_LOST ? LOG_LEVEL_WARNING : LOG_LEVEL_DEBUG,
+              "task %s (%s) on %s %s", lease->id, lease->name, lease->worker->name,
+              outcome_name(end->outcome));
+    agents_on_lease_end(scheduler->agents, lease, end->killed);
+    sched_release(scheduler->sched, charge->placed, end->runtime_ms);
+    scheduler_store(scheduler, "leases", field_of(lease), NULL);
+    remember(scheduler, lease, end->outcome, now_ms);
+    if (end->outcome != OUTCOME_UNTAKEN) {
+        scheduler->tally.totals[TOTAL_FINISHED]++;
+        tally_run(&scheduler->tally, MAX(now_ms - lease->admitted_ms, 0));
+    }
+    if (charge->queue)
+        charge->queue->running--;
+    charge_free(charge);
+    scheduler_place_soon(scheduler);
+}
+
+void leases_restore(struct scheduler *scheduler, const char *field, struct span text)
+{
+    struct lease_record record;
+    struct ticket ticket;
+    struct worker *worker = NULL;
+    if (lease_record_decode(text, &record) && ticket_decode(record.ticket, &ticket))
+        worker = fleet_restore_worker(scheduler->fleet, record.worker, NULL);
+    if (!worker) {
+        log_warning("the ledger's lease %s is unreadable, and is dropped", field);
+        scheduler_store(scheduler, "leases", field, NULL);
+        return;
+    }
+    ticket.flags |= TICKET_RECOVERED;
+    struct sizing sizing = { record.request, record.memory_auto != 0, false };
+    struct sched_task task = sched_task_of(scheduler, &ticket, &sizing);
+    struct sched_lease *placed = sched_charge(scheduler->sched, member_of(worker)->placed, &task,
+                                              &record.grant, record.admitted_ms);
+    struct route *route =
+        fleet_restore_route(scheduler->fleet, worker, ticket.queue, record.host_queue);
+    struct lease *lease =
+        leases_grant(scheduler, worker, route, &ticket, &sizing, placed, scheduler->fleet->now_ms);
+    enum lease_state state = (enum lease_state)MIN(MAX(record.state, LEASE_SENT), LEASE_STARTED);
+    fleet_restore_lease(scheduler->fleet, lease, state, record.pid, record.admitted_ms);
+    charge_of(lease)->restored = true;
+    charge_of(lease)->start_stored = state == LEASE_STARTED;
+    if (!text_equals(field, ticket.id))
+        charge_of(lease)->field = xstrdup(field);
+}
+
+static void for_each_lease(struct scheduler *scheduler,
+                           void (*visit)(struct scheduler *, const struct lease *))
+{
+    for (struct map_walk at = map_walk(&scheduler->fleet->leases); map_next(&at);)
+        for (const struct lease *lease = at.value; lease; lease = lease->twin)
+            visit(scheduler, lease);
+}
+
+/* Written late, so that a short task costs no second write. */
+static void store_start(struct scheduler *scheduler, const struct lease *lease)
+{
+    if (lease->state == LEASE_STARTED && !charge_of(lease)->start_stored)
+        lease_store(scheduler, lease);
+}
+
+void leases_store_starts(struct scheduler *scheduler)
+{
+    for_each_lease(scheduler, store_start);
+}
+
+void leases_store_all(struct scheduler *scheduler)
+{
+    for_each_lease(scheduler, lease_store);
+}
+
+static void free_charge(struct scheduler *scheduler, const struct lease *lease)
+{
+    (void)scheduler;
+    charge_free(charge_of(lease));
+}
+
+void leases_free(struct scheduler *scheduler)
+{
+    for_each_lease(scheduler, free_charge);
+}

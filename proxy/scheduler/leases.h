@@ -1,0 +1,73 @@
+/* Keeps each of the fleet's leases charged to its host and written in the ledger. */
+#pragma once
+
+#include "lib/lease/record.h"
+#include "proxy/scheduler/state.h"
+
+/* The `owner` of a struct lease. */
+struct charge {
+    struct sched_lease *placed;
+    struct queue *queue; /* NULL if it is not known, or not managed */
+    char *ticket;
+    char *field;            /* in the ledger's leases, if that is not the task's id */
+    struct request request; /* after rules and learning */
+    bool memory_auto;
+    unsigned requeues; /* those that `ticket` counts */
+    bool restored;     /* from an earlier term */
+    bool start_stored; /* the ledger knows that it has started */
+
+    /* The agents' findings. */
+    int64_t peak_bytes;
+    bool agent_killed;
+};
+
+static inline struct charge *charge_of(const struct lease *lease)
+{
+    return lease->owner;
+}
+
+/* What a task is to be charged, and how placement is to see it. */
+struct sizing {
+    struct request request;
+    bool memory_auto;
+    bool finished; /* see struct ruling */
+};
+
+/* False, with `err`, if the rules cannot size it; `sizing` is then the best that is known. */
+bool size_task(struct scheduler *scheduler, const struct ticket *ticket, bool finished,
+               struct sizing *sizing, struct error *err);
+struct sched_task sched_task_of(const struct scheduler *scheduler, const struct ticket *ticket,
+                                const struct sizing *sizing);
+
+/* Make the lease for a task that `placed` already charges. The caller writes it to the ledger. */
+struct lease *leases_grant(struct scheduler *scheduler, struct worker *worker, struct route *route,
+                           const struct ticket *ticket, const struct sizing *sizing,
+                           struct sched_lease *placed, int64_t now_ms);
+void lease_describe(const struct lease *lease, struct lease_record *record);
+const char *lease_ticket(const struct lease *lease);
+
+/* The worker has joined another host. */
+void leases_move(struct scheduler *scheduler, struct worker *worker);
+
+void warn_of_attempts(struct scheduler *scheduler, const struct ticket *ticket);
+
+/* Remember what a task asks for, since a worker will take it without admission. */
+void leases_expect(struct scheduler *scheduler, const struct ticket *ticket);
+
+/* A door has seen what a task asks for, during a bypass. */
+void leases_note_size(struct scheduler *scheduler, const char *id, struct span request);
+
+void leases_restore(struct scheduler *scheduler, const char *field, struct span text);
+void leases_store_starts(struct scheduler *scheduler);
+void leases_store_all(struct scheduler *scheduler);
+void leases_free(struct scheduler *scheduler);
+
+/* The fleet's actions. */
+struct lease *leases_adopt(void *scheduler, struct worker *worker, const struct stray *stray);
+void leases_on_started(void *scheduler, struct lease *lease);
+void leases_on_sidelined(void *scheduler, struct lease *lease);
+void leases_on_ended(void *scheduler, struct lease *lease, const struct lease_end *end);
+
+/* For strays.c: charge a lease anew for `ticket`, and write it. */
+void lease_recharge(struct scheduler *scheduler, struct lease *lease, const struct ticket *ticket);
+void lease_store(struct scheduler *scheduler, const struct lease *lease);

@@ -1,0 +1,29 @@
+/* Finding waiting tasks by id, in the ledger's indexes. */
+#pragma once
+
+#include "proxy/scheduler/lines.h"
+
+enum {
+    MAX_LOOKED_UP = 500
+};
+
+struct whereabouts {
+    enum place_kind kind; /* hold, delay or parked */
+    struct ticket ticket;
+    struct queue *queue;
+    struct line *line;    /* in hold; NULL if that line has gone since */
+    struct error problem; /* parked */
+};
+
+/* Called for each task that is found, and then with NULL. */
+typedef void lookup_found(struct scheduler *scheduler, json_t *question,
+                          const struct whereabouts *found);
+
+/* `ids` is an array of up to MAX_LOOKED_UP strings. A reference to `question` is kept. */
+void lookup_start(struct scheduler *scheduler, const json_t *ids, json_t *question,
+                  lookup_found *found);
+void lookups_free(struct scheduler *scheduler);
+
+/* Leave a directive for the task, and have it pass intake soon. */
+void lookup_directive(struct scheduler *scheduler, const struct whereabouts *found,
+                      enum directive_kind kind, const struct request *request);

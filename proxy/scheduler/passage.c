@@ -1,0 +1,163 @@
+#include "proxy/scheduler/passage.h"
+
+#include <stdlib.h>
+
+#include "lib/base/fields.h"
+#include "lib/base/json.h"
+#include "proxy/net/log.h"
+#include "proxy/scheduler/hosts.h"
+#include "proxy/scheduler/workers.h"
+
+/* A worker gives a task that has expired the state REVOKED, and never runs it. */
+#define LONG_AGO "2000-01-01T00:00:00+00:00"
+
+/* The texts that a struct move borrows. */
+struct move_texts {
+    struct buf ticket, lease, request, memory, wait;
+    char *headers;
+    const char *entry[17];
+};
+
+static char *headers_for(const struct passage *passage)
+{
+    const struct charge *charge = passage->lease ? charge_of(passage->lease) : NULL;
+    const struct grant *grant = charge ? sched_lease_grant(charge->placed) : NULL;
+    if (passage->ruling.finished)
+        return json_take_text(json_pack("{ss}", "expires", LONG_AGO));
+    if (!grant)
+        return NULL;
+    return json_take_text(json_pack("{so}", "headroom_grant", grant_json(grant, &charge->request)));
+}
+
+static struct admission admission_for(const struct passage *passage, struct move_texts *texts)
+{
+    const struct lease *lease = passage->lease;
+    const struct request *request = &charge_of(lease)->request;
+    struct lease_record record;
+    lease_describe(lease, &record);
+    lease_record_encode(&record, &texts->lease);
+
+    int64_t wait_ms = MAX(lease->admitted_ms - ticket_since_ms(&passage->ticket), 0);
+    request_describe(request, &texts->request);
+    buf_add_int(&texts->memory, request->memory_bytes);
+    buf_printf(&texts->wait, "%lld.%03d", (long long)(wait_ms / 1000), (int)(wait_ms % 1000));
+    // clang-format off
+    const char *const entry[COUNT_OF(texts->entry)] = {
+        "id", lease->id,
+        "name", lease->name,
+        "queue", passage->ticket.queue,
+        "request", buf_text(&texts->request),
+        "memory", buf_text(&texts->memory),
+        "host", member_of(lease->worker)->host->name,
+        "worker", lease->worker->name,
+        "wait", buf_text(&texts->wait),
+    };
+    // clang-format on
+    memcpy(texts->entry, entry, sizeof entry);
+    return (struct admission){ span_of(lease->id), buf_span(&texts->lease), texts->entry };
+}
+
+static struct move move_for(const struct passage *passage, struct move_texts *texts)
+{
+    const struct ticket *ticket = &passage->ticket;
+    struct move move = { .to = { passage->ruling.to, ticket->queue, (int)ticket->priority },
+                         .due_ms = passage->ruling.due_ms };
+    if (move.to.kind == PLACE_HOST) {
+        move.to.host_queue = passage->lease->route->host_queue;
+        move.admission = admission_for(passage, texts);
+    } else {
+        ticket_encode(ticket, &texts->ticket);
+        move.ticket = buf_span(&texts->ticket);
+    }
+    if (move.to.kind == PLACE_HOLD)
+        move.to = line_place(passage->line);
+    if (move.to.kind == PLACE_HOST || move.to.kind == PLACE_ORIGINAL)
+        texts->headers = headers_for(passage);
+    if (texts->headers)
+        move.headers_json = span_of(texts->headers);
+    return move;
+}
+
+static void index_delayed(struct scheduler *scheduler, const struct ticket *ticket,
+                          const char *text)
+{
+    struct queue *queue = map_get(&scheduler->queues, ticket->queue);
+    if (queue)
+        queue_index_delayed(queue, ticket->id, text);
+}
+
+static void index_parked(struct scheduler *scheduler, const struct passage *passage,
+                         struct span text, bool again)
+{
+    const struct ticket *ticket = &passage->ticket;
+    struct buf record = { 0 };
+    fields_add_text(&record, passage->ruling.why.text);
+    buf_add_span(&record, text);
+    scheduler_store(scheduler, "parked", ticket->id, buf_text(&record));
+    buf_free(&record);
+    if (!again)
+        log_warning("parked task %s (%s) from queue %s: %s", ticket->id, ticket->name,
+                    ticket->queue, passage->ruling.why.text);
+}
+
+static void leave_index(struct scheduler *scheduler, const struct ticket *ticket,
+                        const struct message *message, const struct line *from)
+{
+    if (!message) {
+        ledger_write(scheduler->ledger, "HDEL", from->index.text, ticket->id);
+    } else if (message->from.kind == PLACE_PARKED) {
+        scheduler_store(scheduler, "parked", ticket->id, NULL);
+    } else if (message->from.kind == PLACE_HOLD) {
+        /* The line's index goes as a whole, once it has been drained. */
+        struct line *line = line_at(scheduler, &message->from);
+        if (line && !line->key && line->window.length)
+            line->window.length--;
+    } else if (message->ticket.len) {
+        index_delayed(scheduler, ticket, NULL);
+    }
+}
+
+static void enter_index(struct scheduler *scheduler, const struct passage *passage,
+                        const struct message *message, struct span text)
+{
+    const struct ticket *ticket = &passage->ticket;
+    enum place_kind to = passage->ruling.to;
+    if (to == PLACE_HOLD)
+        line_filed(passage->line, ticket, text, passage->bytes);
+    else if (to == PLACE_DELAY)
+        index_delayed(scheduler, ticket, text.data);
+    else if (to == PLACE_PARKED)
+        index_parked(scheduler, passage, text, message && message->from.kind == PLACE_PARKED);
+    else if (to == PLACE_NOWHERE)
+        log_info("deleted task %s (%s): %s", ticket->id, ticket->name, passage->ruling.why.text);
+    else if (to == PLACE_ORIGINAL && ticket->asked.given)
+        leases_expect(scheduler, ticket);
+}
+
+void passage_make(struct scheduler *scheduler, const struct passage *passage,
+                  struct message *message, struct line *from)
+{
+    struct broker *broker = scheduler->broker;
+    if (passage->ruling.tell_revoked) {
+        json_t *arguments = json_pack("{so}", "task_id", json_text(passage->ticket.id));
+        fleet_broadcast(scheduler->fleet, "revoke", arguments);
+        json_decref(arguments);
+    }
+    struct move_texts texts = { 0 };
+    struct move move = move_for(passage, &texts);
+    if (message) {
+        broker->ops->move(broker, message, &move);
+    } else {
+        struct place hold = line_place(from);
+        broker->ops->move_head(broker, &hold, span_of(window_head(&from->window)->ticket), &move);
+    }
+    leave_index(scheduler, &passage->ticket, message, from);
+    enter_index(scheduler, passage, message, move.ticket);
+
+    buf_free(&texts.ticket);
+    buf_free(&texts.lease);
+    buf_free(&texts.request);
+    buf_free(&texts.memory);
+    buf_free(&texts.wait);
+    free(texts.headers);
+}

@@ -1,0 +1,164 @@
+/* The managed queues, each with its lines and the tasks that wait aside. */
+#include <stdlib.h>
+
+#include "lib/config/glob.h"
+#include "proxy/scheduler/lines.h"
+
+struct queue *queue_get(struct scheduler *scheduler, const char *name)
+{
+    struct queue *queue = map_get(&scheduler->queues, name);
+    if (queue || !*name || strlen(name) >= NAME_SIZE)
+        return queue;
+    if (map_count(&scheduler->queues) >= MAX_QUEUES) {
+        scheduler_warn(scheduler, "queues", "", WARN_OF_EVENT_MS,
+                       "queue %s is not served, since there are %d managed queues already; narrow "
+                       "the globs in `queues`",
+                       name, MAX_QUEUES);
+        return NULL;
+    }
+    queue = xmalloc(sizeof *queue);
+    *queue =
+        (struct queue){ .scheduler = scheduler, .name = xstrdup(name), .delayed_changed = true };
+    map_put(&scheduler->queues, name, queue);
+    scheduler_store(scheduler, "queues", name, "");
+    if (scheduler->started)
+        scheduler->broker->ops->watch(scheduler->broker, name);
+    return queue;
+}
+
+void queues_add_configured(struct scheduler *scheduler)
+{
+    const struct strings *names = &scheduler->config->queues;
+    for (size_t i = 0; i < names->count; i++)
+        if (!glob_is_pattern(names->items[i]))
+            queue_get(scheduler, names->items[i]);
+}
+
+void queue_index_delayed(struct queue *queue, const char *id, const char *ticket)
+{
+    char *table = xasprintf("delayed:%s", queue->name);
+    scheduler_store(queue->scheduler, table, id, ticket);
+    queue->delayed_changed = true;
+    free(table);
+}
+
+void queues_watch(struct scheduler *scheduler)
+{
+    for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);)
+        scheduler->broker->ops->watch(scheduler->broker, at.key);
+}
+
+void queue_drain(struct queue *queue, enum place_kind kind)
+{
+    struct broker *broker = queue->scheduler->broker;
+    bool *draining = kind == PLACE_PARKED ? &queue->draining_parked : &queue->draining_delayed;
+    if (kind == PLACE_PARKED)
+        queue->parked_wanted = *draining || !queue->found;
+    if (*draining || !queue->found)
+        return;
+    *draining = true;
+    broker->ops->drain(broker, &(struct place){ .kind = kind, .queue = queue->name });
+}
+
+/* Everything that waits goes through intake, which now sends it to the original queue. */
+void queue_release(struct queue *queue)
+{
+    for (size_t slot = 0; queue->found && slot < queue->slot_count; slot++)
+        if (queue->lines[slot])
+            line_sort_again(queue->lines[slot]);
+    queue_drain(queue, PLACE_DELAY);
+    queue_drain(queue, PLACE_PARKED);
+}
+
+void queues_on_found(void *context, const char *name, const int64_t *counts, size_t slot_count)
+{
+    struct scheduler *scheduler = context;
+    struct queue *queue = map_get(&scheduler->queues, name);
+    queue->found = true;
+    for (size_t slot = 0; slot < MAX(slot_count, queue->slot_count); slot++)
+        line_found(queue, (unsigned)slot, slot < slot_count ? counts[slot] : 0);
+    if (scheduler->fleet->bypass || !config_manages(scheduler->config, name))
+        queue_release(queue);
+    else
+        queue_drain(queue, PLACE_PARKED); /* the settings may have changed, or the index be lost */
+}
+
+void queues_on_drained(void *context, const struct place *place)
+{
+    struct scheduler *scheduler = context;
+    struct queue *queue = map_get(&scheduler->queues, place->queue);
+    if (place->kind == PLACE_HOST) {
+        fleet_taken_back(scheduler->fleet, place->host_queue);
+    } else if (place->kind == PLACE_HOLD) {
+        line_remove(line_at(scheduler, place));
+    } else if (place->kind == PLACE_DELAY) {
+        queue->draining_delayed = false;
+    } else {
+        queue->draining_parked = false;
+        if (queue->parked_wanted)
+            queue_drain(queue, PLACE_PARKED);
+    }
+}
+
+void queue_purged(struct queue *queue)
+{
+    struct scheduler *scheduler = queue->scheduler;
+    ledger_write(scheduler->ledger, "UNLINK",
+                 ledger_subkey(scheduler->config, "delayed", queue->name).text);
+    queue->delayed_changed = true;
+
+    /* What has been published since the purge is sorted into a line with a true index. */
+    for (size_t slot = 0; queue->found && slot < queue->slot_count; slot++)
+        if (queue->lines[slot])
+            line_sort_again(queue->lines[slot]);
+}
+
+static void on_delayed(void *context, const struct reply *reply)
+{
+    struct queue *queue = context;
+    queue->delayed = reply_int(reply);
+}
+
+void queues_count_delayed(struct scheduler *scheduler)
+{
+    for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);) {
+        struct queue *queue = at.value;
+        if (queue->delayed_changed)
+            ledger_call(scheduler->ledger, on_delayed, queue, "HLEN",
+                        ledger_subkey(scheduler->config, "delayed", queue->name).text);
+        queue->delayed_changed = false;
+    }
+}
+
+void queues_review(struct scheduler *scheduler, int64_t now_ms)
+{
+    for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);) {
+        struct queue *queue = at.value;
+        for (size_t slot = 0; queue->found && slot < queue->slot_count; slot++)
+            if (queue->lines[slot])
+                line_review(queue->lines[slot], now_ms);
+    }
+}
+
+void queues_store_all(struct scheduler *scheduler)
+{
+    for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);)
+        scheduler_store(scheduler, "queues", at.key, "");
+}
+
+static void queue_free(void *value)
+{
+    struct queue *queue = value;
+    for (size_t slot = 0; slot < queue->slot_count; slot++)
+        if (queue->lines[slot])
+            line_free(queue->lines[slot]);
+    free(queue->lines);
+    free(queue->name);
+    free(queue);
+}
+
+void queues_free(struct scheduler *scheduler)
+{
+    map_clear(&scheduler->lines, NULL);
+    map_clear(&scheduler->queues, queue_free);
+}

@@ -1,0 +1,229 @@
+/* Writes headroom:stats; docs/stats.md describes each field. */
+#include <stdlib.h>
+
+#include "lib/base/json.h"
+#include "proxy/scheduler/agents.h"
+#include "proxy/scheduler/autoscale.h"
+#include "proxy/scheduler/hosts.h"
+#include "proxy/scheduler/why.h"
+#include "proxy/scheduler/workers.h"
+
+#define STATS_KEPT_MS "2000"
+
+enum {
+    WAITING_SHOWN = 50,
+
+    /* Time for doors to hear of a bypass, and for what they had diverted to come through. */
+    BYPASS_SETTLES_MS = 1500,
+};
+
+static json_t *thousandths_or_null(int64_t millis)
+{
+    return millis ? json_thousandths(millis) : json_null();
+}
+
+static void set_if_any(json_t *object, const char *key, json_t *members)
+{
+    if (json_object_size(members))
+        json_object_set(object, key, members);
+    json_decref(members);
+}
+
+static void add_host_details(struct scheduler *scheduler, const struct host *host,
+                             const struct host_view *view, json_t *stats)
+{
+    json_t *segments = json_object(), *reservations = json_object(), *resources = json_object();
+    for (size_t i = 0; i < view->segment_count; i++)
+        json_object_set_new(segments, view->segments[i].name,
+                            json_pack("{sI si}", "size", (json_int_t)view->segments[i].bytes,
+                                      "users", view->segments[i].users));
+    for (size_t i = 0; i < view->reservation_count; i++) {
+        const struct reservation_view *held = &view->reservations[i];
+        json_t *entry = json_copy(map_get(&scheduler->reservations, held->name));
+        json_object_del(entry, "host");
+        json_object_set_new(entry, "held", json_integer(held->held_bytes));
+        json_object_set_new(reservations, held->name, entry);
+    }
+    const struct capacity *capacity =
+        host->source == CAPACITY_NONE ? NULL : host->capacities[host->source];
+    for (size_t i = 0; capacity && i < capacity->resources.count; i++) {
+        const struct amount *total = &capacity->resources.items[i];
+        const struct amount *used = amounts_find(&view->resources_used, total->name);
+        json_object_set_new(resources, total->name,
+                            json_pack("{sI sI}", "capacity", (json_int_t)total->value, "reserved",
+                                      (json_int_t)(used ? used->value : 0)));
+    }
+    set_if_any(stats, "segments", segments);
+    set_if_any(stats, "reservations", reservations);
+    set_if_any(stats, "resources", resources);
+}
+
+static const char *host_state(const struct scheduler *scheduler, const struct host *host,
+                              unsigned workers)
+{
+    if (host->draining || host->retiring)
+        return "draining";
+    if (!scheduler->hosts_open)
+        return "starting";
+    return workers ? "up" : "down";
+}
+
+static json_t *report_host(struct scheduler *scheduler, const struct host *host)
+{
+    static const char *const sources[] = { "file", "template", "agent", "machine", "none" };
+    unsigned workers = 0, slots = 0;
+    const struct member *member;
+    LIST_FOREACH(member, &host->members, link) {
+        bool serves = member->was_open || (scheduler->fleet->bypass && member->worker->open);
+        workers += serves && scheduler->hosts_open;
+        slots += serves ? member->worker->slots : 0;
+    }
+    struct host_view view;
+    sched_view_host(scheduler->sched, host->placed, &view);
+    json_t *stats = json_pack(
+        "{ss si si si ss s{sI sI sI sI sI} s{so so}}", "state",
+        host_state(scheduler, host, workers), "workers", workers, "slots", slots, "running",
+        view.running, "capacity_from", sources[host->source], "memory", "capacity",
+        (json_int_t)view.capacity_bytes, "reserved", (json_int_t)view.reserved_bytes, "shared",
+        (json_int_t)view.shared_bytes, "guaranteed", (json_int_t)view.guaranteed_bytes,
+        "overcommit_peak", (json_int_t)host->overcommit_peak_bytes, "cpus", "capacity",
+        thousandths_or_null(view.cpu_capacity_millis), "reserved",
+        json_thousandths(view.cpu_reserved_millis));
+    add_host_details(scheduler, host, &view, stats);
+    agents_add_stats(scheduler->agents, host, stats);
+    return stats;
+}
+
+static json_t *report_role(struct scheduler *scheduler, const struct role *role)
+{
+    struct role_view view;
+    sched_view_role(scheduler->sched, role->name, &view);
+    return json_pack(
+        "{si s{sI sI sI so} s{so so so so}}", "running", view.running, "memory", "guaranteed",
+        (json_int_t)view.guaranteed_bytes, "used", (json_int_t)view.used_bytes, "shortfall",
+        (json_int_t)view.shortfall_bytes, "limit",
+        role->limit_memory_bytes ? json_integer(role->limit_memory_bytes) : json_null(), "cpus",
+        "guaranteed", json_thousandths(view.guaranteed_cpu_millis), "used",
+        json_thousandths(view.used_cpu_millis), "shortfall",
+        json_thousandths(view.shortfall_cpu_millis), "limit",
+        thousandths_or_null(role->limit_cpu_millis));
+}
+
+struct backlog {
+    int64_t due;
+    int64_t delayed;
+    int64_t never_fit;
+    bool busy; /* something is being moved, or is not counted yet */
+};
+
+static json_t *report_queue(const struct queue *queue, int64_t now_ms, struct backlog *total)
+{
+    int64_t due = 0, never_fit = 0, oldest_ms = 0;
+    for (size_t slot = 0; slot < queue->slot_count; slot++) {
+        const struct line *line = queue->lines[slot];
+        if (!line)
+            continue;
+        due += line->window.length;
+        total->busy |= !line->key;
+        if (!line->key || !line->has_head)
+            continue;
+        if (sched_fit(queue->scheduler->sched, queue->name, &line->sizing.request) == FIT_NEVER)
+            never_fit += line->window.length;
+        oldest_ms = MAX(oldest_ms, now_ms - ticket_since_ms(&line->head));
+    }
+    total->due += due;
+    total->delayed += queue->delayed;
+    total->never_fit += never_fit;
+    total->busy |= !queue->found || queue->draining_delayed || queue->draining_parked;
+    return json_pack("{sI sI sI so}", "held", (json_int_t)due + queue->delayed, "running",
+                     (json_int_t)queue->running, "demand",
+                     (json_int_t)queue->running + due - never_fit, "oldest_wait",
+                     json_thousandths(oldest_ms));
+}
+
+static bool has_bypass_settled(const struct scheduler *scheduler, const struct backlog *backlog,
+                               int64_t now_ms)
+{
+    if (!scheduler->fleet->bypass || backlog->busy || backlog->due ||
+        now_ms - MAX(scheduler->bypass_changed_ms, scheduler->sorted_ms) < BYPASS_SETTLES_MS)
+        return false;
+    for (struct map_walk at = map_walk(&scheduler->fleet->workers); map_next(&at);)
+        if (!worker_is_released(scheduler->fleet, at.value))
+            return false;
+    return true;
+}
+
+static json_t *report_leader(const struct scheduler *scheduler)
+{
+    return json_pack("{so so ss}", "name", ledger_holder_name(scheduler->setup.token), "since",
+                     json_thousandths(scheduler->began_ms), "release", HEADROOM_VERSION);
+}
+
+static json_t *report(struct scheduler *scheduler, int64_t now_ms)
+{
+    const struct config *config = scheduler->config;
+    json_t *hosts = json_object(), *queues = json_object(), *roles = json_object();
+    struct backlog backlog = { 0 };
+    for (struct map_walk at = map_walk(&scheduler->hosts); map_next(&at);)
+        json_object_set_new(hosts, at.key, report_host(scheduler, at.value));
+    for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);)
+        json_object_set_new(queues, at.key, report_queue(at.value, now_ms, &backlog));
+    for (size_t i = 0; i < config->role_count; i++)
+        json_object_set_new(roles, config->roles[i].name,
+                            report_role(scheduler, &config->roles[i]));
+
+    json_t *stats = json_pack(
+        "{si so so s{sb sb} s{sI sI sI sI sI} so so so so so}", "version", 1, "updated",
+        json_thousandths(now_ms), "leader", report_leader(scheduler), "bypass", "on",
+        scheduler->fleet->bypass, "settled", has_bypass_settled(scheduler, &backlog, now_ms),
+        "tasks", "held", (json_int_t)backlog.due + backlog.delayed, "delayed",
+        (json_int_t)backlog.delayed, "running", (json_int_t)scheduler->fleet->lease_count, "parked",
+        (json_int_t)scheduler->parked, "never_fit", (json_int_t)backlog.never_fit, "hosts", hosts,
+        "queues", queues, "roles", roles, "waiting", why_lines(scheduler, WAITING_SHOWN, now_ms),
+        "warnings", warnings_report(&scheduler->warnings, now_ms));
+    tally_report(&scheduler->tally, stats);
+    autoscale_add_stats(scheduler->autoscaler, stats);
+    return stats;
+}
+
+void report_store_totals(struct scheduler *scheduler)
+{
+    ledger_begin(scheduler->ledger, "HSET");
+    ledger_add_text(scheduler->ledger, ledger_key(scheduler->config, "totals").text);
+    for (enum total total = 0; total < TOTAL_REFUSED; total++) {
+        ledger_add_text(scheduler->ledger, total_name(total));
+        ledger_add_int(scheduler->ledger, scheduler->tally.totals[total]);
+    }
+    ledger_end(scheduler->ledger, NULL, NULL);
+}
+
+void report_publish(struct scheduler *scheduler, int64_t now_ms)
+{
+    char *text = json_take_text(report(scheduler, now_ms));
+    ledger_write(scheduler->ledger, "SET", ledger_key(scheduler->config, "stats").text, text, "PX",
+                 STATS_KEPT_MS);
+    free(text);
+    report_store_totals(scheduler);
+}
+
+static void on_refused(void *context, const struct reply *reply)
+{
+    struct scheduler *scheduler = context;
+    scheduler->tally.totals[TOTAL_REFUSED] = reply_int(reply);
+}
+
+static void on_counted(void *context, const struct reply *reply)
+{
+    struct scheduler *scheduler = context;
+    scheduler->parked = reply_int(reply);
+    report_publish(scheduler, clock_now_ms());
+}
+
+void report_count_and_publish(struct scheduler *scheduler)
+{
+    queues_count_delayed(scheduler);
+    ledger_call(scheduler->ledger, on_refused, scheduler, "HGET",
+                ledger_key(scheduler->config, "totals").text, total_name(TOTAL_REFUSED));
+    ledger_call(scheduler->ledger, on_counted, scheduler, "HLEN",
+                ledger_key(scheduler->config, "parked").text);
+}

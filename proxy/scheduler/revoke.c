@@ -1,0 +1,35 @@
+/* Revocations. Only workers hear them, and only in memory, while a held task may outlast every
+ * worker; so the scheduler listens in, and remembers for them. */
+#include "lib/base/json.h"
+#include "proxy/scheduler/lookup.h"
+
+static void on_found(struct scheduler *scheduler, json_t *question, const struct whereabouts *found)
+{
+    (void)question;
+    if (found && !(found->ticket.flags & TICKET_REVOKED))
+        lookup_directive(scheduler, found, DIRECTIVE_REVOKE, NULL);
+}
+
+static void revoke_one(struct scheduler *scheduler, json_t *id, json_t *pending)
+{
+    const char *text = json_string_value(id);
+    if (!text || strlen(text) >= NAME_SIZE)
+        return;
+    directives_give(&scheduler->directives, text, DIRECTIVE_REVOKE, NULL, clock_now_ms());
+    json_array_append(pending, id);
+    if (json_array_size(pending) < MAX_LOOKED_UP)
+        return;
+    lookup_start(scheduler, pending, NULL, on_found);
+    json_array_clear(pending);
+}
+
+void revoke_overheard(struct scheduler *scheduler, const json_t *arguments)
+{
+    json_t *ids = json_object_get(arguments, "task_id"), *pending = json_array();
+    revoke_one(scheduler, ids, pending);
+    for (size_t i = 0; i < MIN(json_array_size(ids), MAX_DIRECTIVES); i++)
+        revoke_one(scheduler, json_array_get(ids, i), pending);
+    if (json_array_size(pending))
+        lookup_start(scheduler, pending, NULL, on_found);
+    json_decref(pending);
+}

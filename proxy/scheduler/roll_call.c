@@ -1,0 +1,110 @@
+#include "proxy/scheduler/roll_call.h"
+
+#include <stdlib.h>
+
+#include "proxy/net/nonce.h"
+#include "proxy/scheduler/workers.h"
+
+enum {
+    CONNECT_MS = 10000,
+    LISTEN_MS = 1500
+};
+
+struct visit {
+    const struct config *config;
+    struct broker *broker;
+    struct timer *timer;
+    struct strings *names;
+    struct error *err;
+    char *ticket;
+    bool asked;
+    bool failed;
+    bool over;
+};
+
+static void on_failed(void *context, const char *why)
+{
+    struct visit *visit = context;
+    if (!visit->over)
+        error_set(visit->err, "%s", why);
+    visit->over = visit->failed = true;
+}
+
+static void on_time(void *context)
+{
+    struct visit *visit = context;
+    if (!visit->asked)
+        on_failed(visit, "the broker did not answer in time");
+    visit->over = true;
+}
+
+static void on_ready(void *context)
+{
+    struct visit *visit = context;
+    enum serializer serializer = visit->config->control_serializer;
+    struct control_request ping = { "ping", .ticket = visit->ticket,
+                                    .serializer =
+                                        serializer == SERIALIZERS ? SERIALIZER_JSON : serializer };
+    workers_send(visit->broker, &ping);
+    visit->asked = true;
+    timer_after(visit->timer, LISTEN_MS);
+}
+
+static void on_reply(void *context, const struct letter *letter)
+{
+    struct visit *visit = context;
+    json_t *body = text_equals(letter->ticket, visit->ticket) ? control_read(letter) : NULL;
+    const char *name;
+    json_t *reply;
+    json_object_foreach(body, name, reply)
+        if (visit->names->count < MAX_WORKERS)
+            strings_add(visit->names, span_of(name));
+    json_decref(body);
+}
+
+static void ignore_up(void *context)
+{
+    (void)context;
+}
+
+static void ignore_warning(void *context, const char *text)
+{
+    (void)context, (void)text;
+}
+
+static void ignore_letter(void *context, const struct letter *letter)
+{
+    (void)context, (void)letter;
+}
+
+bool roll_call(struct loop *loop, const struct config *config, struct strings *names,
+               struct error *err)
+{
+    static const struct ledger_handlers ledger_handlers = { ignore_up, on_failed };
+    static const struct broker_handlers handlers = {
+        .ready = on_ready,
+        .failed = on_failed,
+        .warning = ignore_warning,
+        .event = ignore_letter,
+        .reply = on_reply,
+        .overheard = ignore_letter,
+    };
+    struct visit visit = { .config = config, .names = names, .err = err };
+    struct ledger *ledger = ledger_open(loop, config, NULL, &ledger_handlers, &visit, err);
+    if (!ledger)
+        return false;
+    visit.ticket = xasprintf(CONTROL_TICKET_PREFIX "%s", nonce_new().text);
+    visit.timer = timer_new(loop, on_time, &visit);
+    timer_after(visit.timer, CONNECT_MS);
+    visit.broker =
+        broker_open(&(struct broker_setup){ loop, config, ledger, &handlers, &visit, true }, err);
+    while (visit.broker && !visit.over)
+        event_base_loop(loop->base, EVLOOP_ONCE);
+
+    ledger_close(ledger);
+    if (visit.broker)
+        visit.broker->ops->close(visit.broker);
+    timer_free(visit.timer);
+    free(visit.ticket);
+    return visit.broker && !visit.failed;
+}

@@ -1,0 +1,99 @@
+/* What the files of the scheduler share. One task's way through them:
+ *
+ *   intake.c ─► lines.c ─► dispatch.c ─► leases.c
+ *   (ruled on)  (waits)    (admitted)    (charged, until workers.c brings evidence of its end) */
+#pragma once
+
+#include "lib/intake/window.h"
+#include "lib/sched/view.h"
+#include "lib/stats/tally.h"
+#include "lib/stats/warnings.h"
+#include "proxy/broker/broker.h"
+#include "proxy/ledger/keys.h"
+#include "proxy/scheduler/scheduler.h"
+
+struct scheduler {
+    struct scheduler_setup setup;
+    const struct config *config;
+    struct ledger *ledger;
+    struct broker *broker;
+    struct redis *reports; /* the agents' */
+    struct agents *agents;
+    struct autoscaler *autoscaler;
+
+    struct sched *sched;
+    struct fleet *fleet;
+    struct history history;
+    struct directives directives;
+    struct triage triage;
+    struct tally tally;
+    struct warnings warnings;
+
+    struct map hosts;        /* by name */
+    struct map reservations; /* by name */
+    struct map queues;       /* by name */
+    struct map lines;        /* by class key; those being sorted again are only in their queue */
+    LIST_HEAD(, lookup) lookups;
+    int64_t parked;
+
+    struct timer *tick;
+    struct timer *soon; /* one pass of placement for a burst of events */
+    struct timer *ending;
+    struct error why_ended;
+    size_t tables_read;
+    bool loaded;
+    bool broker_ready;
+    bool started;
+    bool blank; /* the ledger knew nothing, so what runs can be learned only from the workers */
+    bool hosts_open;
+    int64_t began_ms;
+    int64_t reported_ms;
+    int64_t reviewed_ms;
+    int64_t expired_ms;
+    int64_t sorted_ms; /* when intake last had a message */
+    int64_t bypass_changed_ms;
+    uint64_t strays;
+    uint64_t batches;
+};
+
+/* scheduler.c */
+
+/* Something has changed that may let a task start. */
+void scheduler_place_soon(struct scheduler *scheduler);
+void scheduler_end(struct scheduler *scheduler, const char *why);
+void scheduler_start_if_ready(struct scheduler *scheduler);
+
+/* Show a warning in the stats for `for_ms`, and log it if its subject is new. */
+enum {
+    WARN_WHILE_TRUE_MS = 2500,
+    WARN_OF_EVENT_MS = 600000
+};
+void scheduler_warn(struct scheduler *scheduler, const char *kind, const char *subject,
+                    int64_t for_ms, const char *format, ...) PRINTF_LIKE(5, 6);
+
+/* Set a field of one of the ledger's hashes, or with NULL delete it. */
+void scheduler_store(struct scheduler *scheduler, const char *table, const char *field,
+                     const char *value);
+
+/* recover.c */
+
+void recover_begin(void *scheduler);
+void recover_store_all(void *scheduler);
+
+/* answers.c and revoke.c */
+
+void answer_question(struct scheduler *scheduler, const json_t *question);
+void revoke_overheard(struct scheduler *scheduler, const json_t *arguments);
+
+/* intake.c and dispatch.c */
+
+void intake_sort(void *scheduler, struct message *messages, size_t count);
+void dispatch_all(struct scheduler *scheduler);
+void dispatch_missed(void *scheduler, const struct place *hold, struct span ticket);
+
+/* report.c and review.c */
+
+void report_publish(struct scheduler *scheduler, int64_t now_ms);
+void report_count_and_publish(struct scheduler *scheduler); /* first asks the ledger for counts */
+void report_store_totals(struct scheduler *scheduler);
+void review_warnings(struct scheduler *scheduler, int64_t now_ms);

@@ -1,0 +1,127 @@
+/* Tasks that reached a worker without admission: taken from an original queue by a worker that is
+ * not fenced, or during a bypass, or from a queue that is not managed. Each is charged all the
+ * same. Events carry no headers, so its size is its id's last known one, or its rules'. */
+#include <inttypes.h>
+
+#include "proxy/scheduler/hosts.h"
+#include "proxy/scheduler/leases.h"
+#include "proxy/scheduler/workers.h"
+
+enum {
+    /* A reply may list a task whose end event has overtaken it. */
+    ECHO_MS = 1500,
+
+    /* Workers may go on starting what they prefetched during a bypass. */
+    AFTER_BYPASS_MS = 5000,
+};
+
+/* The managed queue whose rule charges most, if the worker could have had it from no other. */
+static const char *guess_queue(struct scheduler *scheduler, const struct worker *worker,
+                               const struct stray *stray)
+{
+    if (config_manages(scheduler->config, stray->queue))
+        return stray->queue;
+    if (*stray->queue || (worker->other_queues && !worker->direct && !scheduler->fleet->bypass))
+        return "";
+    const char *queue = "";
+    int64_t most_bytes = -1;
+    const struct route *route;
+    LIST_FOREACH(route, &worker->routes, link) {
+        struct request request = { 0 };
+        struct error err;
+        bool memory_auto;
+        config_resolve(scheduler->config, stray->name, route->queue, &request, &memory_auto, &err);
+        if (request.memory_bytes > most_bytes)
+            queue = route->queue;
+        most_bytes = MAX(most_bytes, request.memory_bytes);
+    }
+    return queue;
+}
+
+/* Returns true if headroom has had this id before. */
+static bool recall(struct scheduler *scheduler, const char *id, struct ticket *ticket)
+{
+    const struct lease *lease = fleet_lease(scheduler->fleet, id);
+    const struct ending *ending = history_find(&scheduler->history, id);
+    if ((lease || ending) &&
+        ticket_decode(span_of(lease ? lease_ticket(lease) : ending->ticket), ticket))
+        return lease || ending->ended_ms;
+    *ticket = (struct ticket){ .attempt = 1, .arrived_ms = scheduler->fleet->now_ms };
+    text_copy(ticket->id, sizeof ticket->id, id);
+    return false;
+}
+
+/* The history serves, with an ending that never was. */
+void leases_expect(struct scheduler *scheduler, const struct ticket *ticket)
+{
+    struct buf text = { 0 };
+    ticket_encode(ticket, &text);
+    history_add(&scheduler->history, ticket->id, &(struct ending){ .outcome = OUTCOME_UNTAKEN },
+                buf_span(&text), false);
+    buf_free(&text);
+}
+
+static void count_bypassed(struct scheduler *scheduler, struct worker *worker,
+                           const struct stray *stray)
+{
+    struct fleet *fleet = scheduler->fleet;
+    bool fenced = !worker->direct && !fleet->bypass;
+    bool after_bypass = fleet->now_ms - scheduler->bypass_changed_ms < AFTER_BYPASS_MS;
+    if (fenced && worker->other_queues)
+        return;
+    scheduler->tally.totals[TOTAL_BYPASSED]++;
+    if (fenced && stray->by_event && *stray->name && !after_bypass)
+        fleet_found_direct(fleet, worker);
+}
+
+struct lease *leases_adopt(void *context, struct worker *worker, const struct stray *stray)
+{
+    struct scheduler *scheduler = context;
+    int64_t now_ms = scheduler->fleet->now_ms;
+    const struct ending *ending = history_find(&scheduler->history, stray->id);
+    if (!stray->by_event && ending && ending->ran && now_ms - ending->ended_ms < ECHO_MS)
+        return NULL;
+
+    struct ticket ticket;
+    bool known = recall(scheduler, stray->id, &ticket);
+    if (*stray->name)
+        text_copy(ticket.name, sizeof ticket.name, stray->name);
+    struct stray named = *stray;
+    named.name = ticket.name;
+    if (!*ticket.queue)
+        text_copy(ticket.queue, sizeof ticket.queue, guess_queue(scheduler, worker, &named));
+    if (stray->later) {
+        leases_expect(scheduler, &ticket);
+        return NULL;
+    }
+
+    struct sizing sizing;
+    struct error err;
+    size_task(scheduler, &ticket, false, &sizing, &err);
+    struct sched_task task = sched_task_of(scheduler, &ticket, &sizing);
+    struct sched_lease *placed =
+        sched_charge(scheduler->sched, member_of(worker)->placed, &task, NULL, now_ms);
+    struct lease *lease = leases_grant(scheduler, worker, NULL, &ticket, &sizing, placed, now_ms);
+    charge_of(lease)->field =
+        xasprintf("%s#%" PRIu64, scheduler->fleet->nonce, ++scheduler->strays);
+    lease_store(scheduler, lease);
+    host_note_overcommit(scheduler, member_of(worker)->host);
+    if (!known || worker->direct)
+        count_bypassed(scheduler, worker, stray);
+    return lease;
+}
+
+void leases_note_size(struct scheduler *scheduler, const char *id, struct span request)
+{
+    struct ticket ticket;
+    recall(scheduler, id, &ticket);
+    if (strlen(id) >= NAME_SIZE || !request_decode(request, &ticket.asked))
+        return;
+    struct lease *lease = fleet_lease(scheduler->fleet, id);
+    if (!lease) {
+        leases_expect(scheduler, &ticket);
+    } else if (!lease->route) {
+        lease_recharge(scheduler, lease, &ticket);
+        host_note_overcommit(scheduler, member_of(lease->worker)->host);
+    }
+}

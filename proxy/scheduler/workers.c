@@ -1,0 +1,215 @@
+#include "proxy/scheduler/workers.h"
+
+#include <stdlib.h>
+
+#include "lib/base/json.h"
+#include "proxy/net/log.h"
+#include "proxy/scheduler/hosts.h"
+#include "proxy/scheduler/leases.h"
+#include "proxy/scheduler/lines.h"
+
+void workers_send(struct broker *broker, const struct control_request *request)
+{
+    struct letter letter;
+    struct buf body = { 0 };
+    control_write(request, broker->ops->reply_to(broker), &letter, &body);
+    broker->ops->control(broker, &letter);
+    buf_free(&body);
+}
+
+static void control(void *context, const struct control_request *request)
+{
+    struct scheduler *scheduler = context;
+    workers_send(scheduler->broker, request);
+}
+
+static json_t *plan(void *context, struct worker *worker, const json_t *original, struct buf *name)
+{
+    struct scheduler *scheduler = context;
+    queue_get(scheduler, json_get_text(original, "name"));
+    return scheduler->broker->ops->plan_host_queue(scheduler->broker, member_of(worker)->host->name,
+                                                   worker->name, original, name);
+}
+
+static struct place place_of(const struct route *route)
+{
+    return (struct place){ PLACE_HOST, route->queue, .host_queue = route->host_queue };
+}
+
+static void probe(void *context, const struct route *route)
+{
+    struct broker *broker = ((struct scheduler *)context)->broker;
+    struct place place = place_of(route);
+    broker->ops->probe(broker, &place);
+}
+
+static void take_back(void *context, const struct route *route)
+{
+    struct broker *broker = ((struct scheduler *)context)->broker;
+    struct place place = place_of(route);
+    broker->ops->drain(broker, &place);
+}
+
+static void retire(void *context, const struct route *route)
+{
+    struct broker *broker = ((struct scheduler *)context)->broker;
+    struct place place = place_of(route);
+    broker->ops->retire(broker, &place);
+}
+
+static void join_host(struct scheduler *scheduler, struct member *member, const char *host)
+{
+    member->host = host_get(scheduler, host);
+    member->placed = sched_worker_add(scheduler->sched, member->host->placed, member);
+    LIST_INSERT_HEAD(&member->host->members, member, link);
+}
+
+void member_make_offer(struct scheduler *scheduler, struct member *member)
+{
+    const struct worker *worker = member->worker;
+    const char **queues = NULL;
+    size_t count = 0;
+    const struct route *route;
+    LIST_FOREACH(route, &worker->routes, link)
+        if (route_is_open(scheduler->fleet, route))
+            *ARRAY_PUSH(queues, count) = route->queue;
+    const struct process *newest = LIST_FIRST(&worker->processes);
+    bool can_pin = worker->process_per_task && newest && !newest->out_of_reach;
+    struct worker_offer offer = { worker->open && count, can_pin, worker->slots, queues, count };
+    sched_worker_set(scheduler->sched, member->placed, &offer);
+    free(queues);
+    scheduler_place_soon(scheduler);
+
+    if (offer.open && !member->was_open)
+        log_info("worker %s takes tasks: host %s, %u slots%s", worker->name, member->host->name,
+                 worker->slots, worker->direct ? ", not behind a door" : "");
+    else if (!offer.open && member->was_open)
+        log_info("worker %s takes no tasks for now", worker->name);
+    member->was_open = offer.open;
+}
+
+static void on_changed(void *context, struct worker *worker)
+{
+    struct scheduler *scheduler = context;
+    struct member *member = member_of(worker);
+    if (!member) {
+        char host[NAME_SIZE];
+        config_host_of(scheduler->config, worker->name, host);
+        worker->owner = member = xcalloc(1, sizeof *member);
+        member->worker = worker;
+        join_host(scheduler, member, host);
+    }
+    member_make_offer(scheduler, member);
+    if (!scheduler->loaded)
+        return;
+    char *record = json_take_text(fleet_save_worker(scheduler->fleet, worker));
+    if (!member->stored || !text_equals(member->stored, record))
+        scheduler_store(scheduler, "workers", worker->name, record);
+    free(member->stored);
+    member->stored = record;
+}
+
+static void member_free(struct member *member)
+{
+    LIST_REMOVE(member, link);
+    free(member->stored);
+    free(member);
+}
+
+static void on_removed(void *context, struct worker *worker)
+{
+    struct scheduler *scheduler = context;
+    log_info("worker %s is gone", worker->name);
+    scheduler_store(scheduler, "workers", worker->name, NULL);
+    sched_worker_remove(scheduler->sched, member_of(worker)->placed);
+    member_free(member_of(worker));
+}
+
+const struct fleet_actions workers_actions = {
+    .control = control,
+    .plan = plan,
+    .probe = probe,
+    .take_back = take_back,
+    .retire = retire,
+    .worker_changed = on_changed,
+    .worker_removed = on_removed,
+    .adopt = leases_adopt,
+    .lease_started = leases_on_started,
+    .lease_sidelined = leases_on_sidelined,
+    .lease_ended = leases_on_ended,
+};
+
+void workers_configure(struct scheduler *scheduler)
+{
+    for (struct map_walk at = map_walk(&scheduler->fleet->workers); map_next(&at);) {
+        struct member *member = member_of(at.value);
+        char host[NAME_SIZE];
+        config_host_of(scheduler->config, at.key, host);
+        if (text_equals(host, member->host->name))
+            continue;
+        struct sched_worker *before = member->placed;
+        LIST_REMOVE(member, link);
+        join_host(scheduler, member, host);
+        leases_move(scheduler, member->worker);
+        sched_worker_remove(scheduler->sched, before);
+        member_make_offer(scheduler, member);
+    }
+}
+
+void workers_store_all(struct scheduler *scheduler)
+{
+    for (struct map_walk at = map_walk(&scheduler->fleet->workers); map_next(&at);) {
+        char *record = json_take_text(fleet_save_worker(scheduler->fleet, at.value));
+        scheduler_store(scheduler, "workers", at.key, record);
+        free(record);
+    }
+}
+
+void workers_free(struct scheduler *scheduler)
+{
+    for (struct map_walk at = map_walk(&scheduler->fleet->workers); map_next(&at);)
+        member_free(member_of(at.value));
+}
+
+static void on_event(void *context, const struct celery_event *event)
+{
+    struct scheduler *scheduler = context;
+    fleet_event(scheduler->fleet, event, clock_now_ms());
+}
+
+static void follow_up(struct scheduler *scheduler)
+{
+    if (scheduler->fleet->urgent)
+        scheduler_place_soon(scheduler);
+}
+
+void workers_on_event(void *context, const struct letter *letter)
+{
+    struct scheduler *scheduler = context;
+    if (!scheduler->started)
+        return;
+    events_read(letter, on_event, scheduler);
+    follow_up(scheduler);
+}
+
+void workers_on_reply(void *context, const struct letter *letter)
+{
+    struct scheduler *scheduler = context;
+    json_t *body = scheduler->started ? control_read(letter) : NULL;
+    if (body)
+        fleet_reply(scheduler->fleet, letter->ticket, body, clock_now_ms());
+    json_decref(body);
+    follow_up(scheduler);
+}
+
+void workers_on_overheard(void *context, const struct letter *letter)
+{
+    struct scheduler *scheduler = context;
+    json_t *request = scheduler->started ? control_read(letter) : NULL;
+    if (request && !text_starts(json_get_text(request, "ticket"), CONTROL_TICKET_PREFIX)) {
+        if (text_equals(json_get_text(request, "method"), "revoke"))
+            revoke_overheard(scheduler, json_object_get(request, "arguments"));
+        fleet_overhear(scheduler->fleet, request, clock_now_ms());
+    }
+    json_decref(request);
+}

@@ -1,0 +1,37 @@
+/* Joins the fleet to the broker, the ledger and placement. */
+#pragma once
+
+#include "proxy/scheduler/state.h"
+
+/* A worker as part of its host: the `owner` of a struct worker. */
+struct member {
+    LIST_ENTRY(member) link;
+    struct worker *worker;
+    struct host *host;
+    struct sched_worker *placed;
+    char *stored; /* its record in the ledger */
+    bool was_open;
+};
+
+extern const struct fleet_actions workers_actions;
+
+static inline struct member *member_of(const struct worker *worker)
+{
+    return worker->owner;
+}
+
+/* Tell placement what the worker can take now. */
+void member_make_offer(struct scheduler *scheduler, struct member *member);
+
+/* After a reload, which may have put a worker on another host. */
+void workers_configure(struct scheduler *scheduler);
+void workers_store_all(struct scheduler *scheduler);
+void workers_free(struct scheduler *scheduler);
+
+/* Send a control request; for a visitor too. */
+void workers_send(struct broker *broker, const struct control_request *request);
+
+/* The broker's handlers. */
+void workers_on_event(void *scheduler, const struct letter *letter);
+void workers_on_reply(void *scheduler, const struct letter *letter);
+void workers_on_overheard(void *scheduler, const struct letter *letter);
