@@ -4,8 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "proxy/daemon/config_files.h"
-
 const char *cli_option(const struct invocation *call, const char *name)
 {
     const struct command_option *options = call->command->options;
@@ -61,14 +59,19 @@ void cli_print_json(json_t *value)
     json_decref(value);
 }
 
-struct config *cli_load_config(const struct invocation *call)
+struct config_source cli_config_source(const struct invocation *call)
 {
-    struct config_source source = {
+    return (struct config_source){
         .path = call->config_path,
         .broker = cli_option(call, "broker"),
         .listen = cli_option(call, "listen"),
         .state = cli_option(call, "state"),
     };
+}
+
+struct config *cli_load_config(const struct invocation *call)
+{
+    struct config_source source = cli_config_source(call);
     struct error err;
     struct config *config = config_files_load(&source, &err);
     if (!config)

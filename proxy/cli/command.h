@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "lib/config/config.h"
+#include "proxy/daemon/config_files.h"
 
 enum {
     EXIT_USAGE = 2,
@@ -46,6 +46,8 @@ void cli_print(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Print `value` and release it. */
 void cli_print_json(json_t *value);
 
-/* The configuration, with any --broker, --listen and --state applied. On an error, prints it and
- * returns NULL. */
+/* -c, with any --broker, --listen and --state. */
+struct config_source cli_config_source(const struct invocation *call);
+
+/* On an error, prints it and returns NULL. */
 struct config *cli_load_config(const struct invocation *call);
