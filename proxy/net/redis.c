@@ -382,7 +382,10 @@ bool redis_is_up(const struct redis *redis)
 
 void redis_try_another(struct redis *redis)
 {
-    redis->unwanted = redis_is_up(redis);
+    if (!redis_is_up(redis))
+        return;
+    redis->unwanted = true;
+    redis->back_off_ms = FIRST_BACK_OFF_MS;
 }
 
 bool redis_call_spans(struct redis *redis, redis_done *done, void *context,

@@ -20,6 +20,7 @@ struct sentinel {
     struct redis *adviser; /* one of the sentinels */
     struct timer *timer;
     bool asking;
+    bool answered; /* ever: an answer is then a better reason than a lost link */
 
     struct url master_url; /* its address is empty until a sentinel has named one */
     struct redis *master;  /* up only while that server is a master */
@@ -70,6 +71,7 @@ static void on_answer(void *context, const struct reply *reply)
     sentinel->asking = false;
     if (!reply)
         return;
+    sentinel->answered = true;
     struct address named = { .port = (int)reply_int(reply_at(reply, 1)) };
     if (named.port > 0 &&
         span_copy(named.host, sizeof named.host, reply_span(reply_at(reply, 0)))) {
@@ -96,7 +98,7 @@ static void ask(void *context)
 static void on_adviser_down(void *context, const char *why)
 {
     struct sentinel *sentinel = context;
-    if (!sentinel->master)
+    if (!sentinel->answered)
         error_set(&sentinel->why, "no sentinel can be asked: %s", why);
 }
 
