@@ -62,16 +62,15 @@ static rlim_t raise_descriptor_limit(void)
 }
 
 /* Each client takes two descriptors. Turning it away is better than starving the scheduler. */
-static size_t affordable_connections(size_t wanted)
+static void limit_connections(struct door *door, size_t wanted)
 {
-    rlim_t limit = raise_descriptor_limit();
-    rlim_t affordable = (limit - MIN(limit / 2, SPARE_DESCRIPTORS)) / 2;
-    if (affordable >= wanted)
-        return wanted;
-    log_info("the limit of %ju open files allows %ju connections; for max_connections = %zu, raise "
-             "it to %zu (ulimit -n, or LimitNOFILE)",
-             (uintmax_t)limit, (uintmax_t)affordable, wanted, 2 * wanted + SPARE_DESCRIPTORS);
-    return (size_t)affordable;
+    rlim_t files = raise_descriptor_limit();
+    size_t allowed = MIN((files - MIN(files / 2, SPARE_DESCRIPTORS)) / 2, wanted);
+    if (allowed < wanted && allowed != door->max_connections)
+        log_info("the limit of %ju open files allows %zu connections; for max_connections = %zu, "
+                 "raise it to %zu (ulimit -n, or LimitNOFILE)",
+                 (uintmax_t)files, allowed, wanted, 2 * wanted + SPARE_DESCRIPTORS);
+    door->max_connections = allowed;
 }
 
 static void turn_away(struct door *door, int fd)
@@ -158,7 +157,6 @@ struct door *door_open(struct loop *loop, const struct config *config,
         .relays.settings = { loop, config, false, complete_hooks(hooks), context },
         .relays.protocol = config_is_amqp(config) ? &amqp_door_protocol : &redis_door_protocol,
         .relays.dialer = dialer_new(loop, &config->broker, err),
-        .max_connections = affordable_connections((size_t)config->max_connections),
         .drain_tick = timer_new(loop, on_drain_tick, door),
         .drain_deadline = timer_new(loop, finish_draining, door),
     };
@@ -168,6 +166,7 @@ struct door *door_open(struct loop *loop, const struct config *config,
         door_close(door);
         return NULL;
     }
+    limit_connections(door, (size_t)config->max_connections);
     dialer_watch(door->relays.dialer, on_master_moved, door);
     return door;
 }
@@ -176,7 +175,7 @@ void door_configure(struct door *door, const struct config *config)
 {
     struct error err;
     door->relays.settings.config = config;
-    door->max_connections = affordable_connections((size_t)config->max_connections);
+    limit_connections(door, (size_t)config->max_connections);
     if (!load_certificate(door, config, &err))
         log_error("%s; the door keeps the certificate that it has", err.text);
 }

@@ -45,7 +45,6 @@ struct redis {
     int database;
 
     enum link_state state;
-    unsigned callbacks_running;
     struct dialer *dialer;
     struct dial *dial;
     struct timer *timer; /* the next attempt, or the next tick */
@@ -60,18 +59,6 @@ struct redis {
     struct event *flush;
     STAILQ_HEAD(, call) calls;
 };
-
-/* Between enter() and leave(), redis_close() frees nothing that the caller still uses. */
-static void enter(struct redis *redis)
-{
-    redis->callbacks_running++;
-}
-
-static void leave(struct redis *redis)
-{
-    if (--redis->callbacks_running == 0 && redis->state == LINK_CLOSED)
-        free(redis);
-}
 
 static void complete_call(struct redis *redis, const struct reply *reply)
 {
@@ -99,13 +86,11 @@ static void hang_up(struct redis *redis, enum link_state state)
 
 static void go_down(struct redis *redis, const char *why)
 {
-    enter(redis);
     timer_after(redis->timer, redis->back_off_ms);
     redis->back_off_ms = MIN(redis->back_off_ms * 2, LONGEST_BACK_OFF_MS);
     hang_up(redis, LINK_DOWN);
     if (redis->state == LINK_DOWN && redis->handlers.down)
         redis->handlers.down(redis->context, why);
-    leave(redis);
 }
 
 /* Give up on the server that was reached. `why` goes on from its address. */
@@ -256,7 +241,6 @@ static void on_received(void *context, struct span bytes)
 {
     struct redis *redis = context;
     redis->silent_ticks = 0;
-    enter(redis);
     while (redis->reader) {
         struct reply *reply;
         if (!reply_read(redis->reader, &bytes, &reply)) {
@@ -268,7 +252,6 @@ static void on_received(void *context, struct span bytes)
         dispatch(redis, reply);
         reply_free(reply);
     }
-    leave(redis);
 }
 
 static void on_sent(void *context)
@@ -358,11 +341,17 @@ struct redis *redis_open(struct loop *loop, const struct url *url,
     return redis;
 }
 
+/* Only after the running callback, which may be this link's own. */
+static void release(evutil_socket_t fd, short what, void *redis)
+{
+    (void)fd, (void)what;
+    free(redis);
+}
+
 void redis_close(struct redis *redis)
 {
     if (!redis)
         return;
-    enter(redis);
     flush(-1, 0, redis);
     hang_up(redis, LINK_CLOSED);
     if (redis->dial)
@@ -372,7 +361,7 @@ void redis_close(struct redis *redis)
     event_free(redis->flush);
     free(redis->user);
     free(redis->password);
-    leave(redis);
+    event_base_once(redis->loop->base, -1, EV_TIMEOUT, release, redis, NULL);
 }
 
 bool redis_is_up(const struct redis *redis)

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -189,11 +188,10 @@ def test_an_upgrade_refuses_no_connection_and_doubles_no_task(site):
 
     def publish():
         while not upgraded.is_set():
-            started = time.monotonic()
             try:
                 replies.append(converse(old.port, command("LPUSH", "celery", TASK))[:1])
             except OSError as error:
-                replies.append(f"{error} after {time.monotonic() - started:.2f} s")
+                replies.append(repr(error))
     publishers = [threading.Thread(target=publish, daemon=True) for _ in range(8)]
     for publisher in publishers:
         publisher.start()

@@ -87,8 +87,8 @@ def test_random_conversations_end_as_on_redis(bare_site):
 
 
 def counts(server, db):
-    replies = converse(server.port, commands(f"AUTH secret; SELECT {db}; LLEN celery; LLEN {INBOX}"))
-    return [int(number) for number in re.findall(rb":(\d+)", replies)]
+    lengths = commands(f"AUTH secret; SELECT {db}; LLEN celery; LLEN {INBOX}")
+    return [int(number) for number in re.findall(rb":(\d+)", converse(server.port, lengths))]
 
 
 def test_publishes_are_diverted_and_pops_are_fenced(site):

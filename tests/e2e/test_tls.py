@@ -1,5 +1,6 @@
 """Reaching the broker and the ledger as real deployments do: TLS, ACL users, IPv6."""
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -84,8 +85,7 @@ def test_a_broker_that_wants_a_client_certificate_gets_one(bare_site, authority)
     cert, key = authority.issue("headroom")
     assert outcome(bare_site, f"{url}&ssl_certfile={cert}&ssl_keyfile={key}") == "works"
     assert outcome(bare_site, url) != "works"
-    assert "DNS" not in (log := outcome(bare_site, url.replace("127.0.0.1", "localhost")))
-    assert "hostname mismatch" in log.lower()
+    assert "use a name that it lists" in outcome(bare_site, url.replace("127.0.0.1", "localhost"))
 
 
 def test_clients_use_tls_and_a_reload_renews_the_certificate(bare_site, authority, tmp_path):
@@ -143,7 +143,7 @@ def test_tasks_are_admitted_with_tls_to_rabbitmq_and_its_ledger(bare_site, autho
         ssl_options.fail_if_no_peer_cert = true""")).node
     broker = bare_site.use_rabbitmq(node, **tls_options(authority, state_port))
     trust = f"ssl_ca_certs={authority.cert}"
-    url = broker.url.replace("amqp:", "amqps:").replace(f"127.0.0.1:{node.port}", f"localhost:{port}")
+    url = broker.url_at(port).replace("amqp:", "amqps:").replace("127.0.0.1", "localhost")
     bare_site.settings["broker_use_ssl"] = {"ca_certs": str(authority.cert),
                                             "server_hostname": "localhost"}
     admit_two_in_turn(bare_site, one_host(bare_site, proxy={
@@ -152,13 +152,13 @@ def test_tasks_are_admitted_with_tls_to_rabbitmq_and_its_ledger(bare_site, autho
 
 
 def test_the_documented_permissions_are_enough(bare_site):
-    direct = bare_site.use_redis(db=3, requirepass="admin").redis.client
+    direct = bare_site.use_redis(requirepass="admin").redis.client
     page = (ROOT / "docs/security.md").read_text().replace("\\\n", " ")
     for rules in re.findall(r"^redis-cli ACL SETUSER (.*)", page, re.MULTILINE):
-        direct.execute_command("ACL", "SETUSER", *rules.replace("'", "").replace("/0.", "/3.").split())
+        direct.execute_command("ACL", "SETUSER", *shlex.split(rules))
     daemon = bare_site.headroom(ALPHA, proxy={
-        "broker": f"redis://headroom:PASSWORD@127.0.0.1:{bare_site.broker.port}/3"})
-    daemon.url = f"redis://app:PASSWORD@127.0.0.1:{daemon.port}/3"
+        "broker": f"redis://headroom:PASSWORD@127.0.0.1:{bare_site.broker.port}/0"})
+    daemon.url = f"redis://app:PASSWORD@127.0.0.1:{daemon.port}/0"
     worker = bare_site.worker("w1@alpha")
     admit_two_in_turn(bare_site, daemon)
 
