@@ -7,7 +7,7 @@ PKG_CONFIG ?= pkg-config
 PACKAGES := libevent libevent_openssl openssl hiredis librabbitmq jansson msgpack inih
 
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes \
-	-Wno-format-truncation $(if $(CI),-Werror)
+	-Wno-unknown-warning-option -Wno-format-truncation $(if $(CI),-Werror)
 ifdef SANITIZE
 PROTECTION := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 else
