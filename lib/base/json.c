@@ -16,6 +16,14 @@ json_t *json_text(const char *text)
     return value;
 }
 
+json_t *json_texts(const struct strings *texts)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < texts->count; i++)
+        json_array_append_new(list, json_text(texts->items[i]));
+    return list;
+}
+
 json_t *json_thousandths(int64_t millis)
 {
     return millis % 1000 ? json_real((double)millis / 1000) : json_integer(millis / 1000);

@@ -3,10 +3,11 @@
 
 #include <jansson.h>
 
-#include "lib/base/span.h"
+#include "lib/base/text.h"
 
 /* A string, from bytes that need not be UTF-8: where they are not, it is their printable form. */
 json_t *json_text(const char *text);
+json_t *json_texts(const struct strings *texts);
 
 /* Seconds or CPUs, from thousandths: an integer where it is whole. */
 json_t *json_thousandths(int64_t millis);

@@ -108,7 +108,7 @@ void hosts_configure(struct scheduler *scheduler)
     for (struct map_walk at = map_walk(&scheduler->hosts); map_next(&at);)
         read_file(scheduler, at.value);
     for (size_t i = 0; i < config->host_count; i++)
-        if (config->hosts[i].hostnames.count == 0)
+        if (host_file_is_host(&config->hosts[i]))
             host_get(scheduler, config->hosts[i].name);
 }
 
@@ -140,7 +140,9 @@ static void host_free(void *value)
 
 static bool is_used(struct scheduler *scheduler, const struct host *host)
 {
-    if (!LIST_EMPTY(&host->members) || (host->file && host->file->hostnames.count == 0) ||
+    if (!LIST_EMPTY(&host->members) ||
+        (host->file && host_file_is_host(host->file) &&
+         text_equals(host->file->name, host->name)) ||
         host->capacities[CAPACITY_AGENT] || host->capacities[CAPACITY_TEMPLATE])
         return true;
     struct host_view view;

@@ -1,0 +1,19 @@
+/* What `headroom check` has found. Start from `{ 0 }`. */
+#pragma once
+
+#include "lib/base/text.h"
+
+enum finding {
+    FINDING_OK,
+    FINDING_WARNING,
+    FINDING_PROBLEM, /* headroom would not run, or could lose tasks */
+    FINDING_KINDS,
+};
+
+struct findings {
+    struct strings texts[FINDING_KINDS];
+};
+
+#define findings_add(findings, kind, ...)                                        \
+    (*ARRAY_PUSH((findings)->texts[kind].items, (findings)->texts[kind].count) = \
+         xasprintf(__VA_ARGS__))

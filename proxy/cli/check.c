@@ -1,0 +1,223 @@
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "lib/base/json.h"
+#include "lib/config/review.h"
+#include "proxy/broker/amqp/check.h"
+#include "proxy/check/meaning.h"
+#include "proxy/check/redis_probe.h"
+#include "proxy/cli/command.h"
+#include "proxy/cli/table.h"
+#include "proxy/net/tls.h"
+#include "proxy/scheduler/roll_call.h"
+
+struct check {
+    const struct config *config;
+    struct loop *loop;
+    struct findings findings;
+    struct strings workers; /* those that answered, sorted */
+};
+
+static void review_files(struct check *check)
+{
+    const struct config *config = check->config;
+    for (size_t i = 0; i < config->warnings.count; i++)
+        findings_add(&check->findings, FINDING_WARNING, "%s", config->warnings.items[i]);
+    config_review(config, &check->findings.texts[FINDING_WARNING]);
+}
+
+/* The files that settings name. A fault is of the kind `fault`. */
+static void try_named_files(struct check *check, enum finding fault)
+{
+    const struct config *config = check->config;
+    if (config->tls_cert) {
+        struct error err;
+        SSL_CTX *context = tls_server_context(config->tls_cert, config->tls_key, &err);
+        if (!context)
+            findings_add(&check->findings, fault, "%s", err.text);
+        SSL_CTX_free(context);
+    }
+    const char *provider = config->autoscale.provider;
+    if (provider && access(provider, X_OK) != 0) {
+        const char *cause = strerror(errno);
+        findings_add(&check->findings, fault,
+                     "provider %s cannot be run: %s; check its path and mode", provider, cause);
+    }
+}
+
+static void on_amqp_problem(void *context, const char *text)
+{
+    struct check *check = context;
+    findings_add(&check->findings, FINDING_PROBLEM, "broker: %s", text);
+}
+
+static void on_amqp_done(void *context)
+{
+    struct check *check = context;
+    event_base_loopbreak(check->loop->base);
+}
+
+static size_t problem_count(const struct check *check)
+{
+    return check->findings.texts[FINDING_PROBLEM].count;
+}
+
+static void try_rabbitmq(struct check *check)
+{
+    size_t before = problem_count(check);
+    struct error err;
+    struct amqp_check *probe =
+        amqp_check_start(check->loop, check->config, on_amqp_problem, on_amqp_done, check, &err);
+    if (probe)
+        event_base_dispatch(check->loop->base);
+    else
+        on_amqp_problem(check, err.text);
+    amqp_check_free(probe);
+    if (problem_count(check) == before)
+        findings_add(&check->findings, FINDING_OK, "broker: logged in to RabbitMQ");
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strverscmp(*(char *const *)a, *(char *const *)b);
+}
+
+static void call_workers(struct check *check)
+{
+    struct strings *workers = &check->workers;
+    struct error err;
+    if (!roll_call(check->loop, check->config, workers, &err))
+        findings_add(&check->findings, FINDING_PROBLEM, "cannot ask for workers: %s", err.text);
+    else if (workers->count == 0)
+        findings_add(&check->findings, FINDING_WARNING,
+                     "no worker answered; if some are running, they need remote control on, and "
+                     "broker, key_prefix, control_exchange and control_serializer must suit them");
+    else
+        qsort(workers->items, workers->count, sizeof *workers->items, compare_names);
+    for (size_t i = 1; i < workers->count; i++)
+        if (text_equals(workers->items[i - 1], workers->items[i]))
+            findings_add(&check->findings, FINDING_WARNING,
+                         "two workers are named %s; give each its own name with -n",
+                         workers->items[i]);
+}
+
+static void try_servers(struct check *check)
+{
+    size_t before = problem_count(check);
+    check->loop = loop_new();
+    if (config_is_amqp(check->config))
+        try_rabbitmq(check);
+    redis_probe(check->loop, check->config, &check->findings);
+    if (problem_count(check) == before)
+        call_workers(check);
+    loop_free(check->loop);
+}
+
+static void print_meaning(const struct config *config)
+{
+    struct buf text = { 0 };
+    meaning_describe(config, &text);
+    for (struct span rest = buf_span(&text); rest.len;) {
+        struct span line = span_cut(&rest, '\n');
+        cli_print("%.*s", SPAN_ARG(line));
+    }
+    buf_free(&text);
+    (void)fflush(stdout); /* the servers may take seconds to fail */
+}
+
+static void print_workers(const struct check *check)
+{
+    if (check->workers.count == 0)
+        return;
+    struct table table = { 0 };
+    table_begin(&table, "WORKER\tHOST\tCAPACITY");
+    for (size_t i = 0; i < check->workers.count; i++) {
+        char host[NAME_SIZE];
+        const struct host_file *file = config_host_of(check->config, check->workers.items[i], host);
+        table_add(&table, "%s", check->workers.items[i]);
+        table_add(&table, "%s", host);
+        if (file)
+            table_add(&table, "%s, from %s.conf",
+                      size_text(capacity_for_tasks(&file->capacity)).text, file->name);
+        else
+            table_add(&table, "no %s.conf: sized tasks need an agent there, or headroom itself",
+                      host);
+    }
+    cli_print("%s", "");
+    table_print(&table);
+}
+
+static json_t *workers_json(const struct check *check)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < check->workers.count; i++) {
+        const char *name = check->workers.items[i];
+        char host[NAME_SIZE];
+        const struct host_file *file = config_host_of(check->config, name, host);
+        json_array_append_new(list, json_pack("{s:o, s:o, s:o}", "name", json_text(name), "host",
+                                              json_text(host), "capacity_file",
+                                              file ? json_text(file->name) : json_null()));
+    }
+    return list;
+}
+
+static void print_findings(const struct check *check, bool offline)
+{
+    static const char *const labels[FINDING_KINDS] = { "ok", "warning", "problem" };
+    print_workers(check);
+    cli_print("%s", "");
+    for (enum finding kind = 0; kind < FINDING_KINDS; kind++)
+        for (size_t i = 0; i < check->findings.texts[kind].count; i++)
+            cli_print("%-8s %s", labels[kind], check->findings.texts[kind].items[i]);
+    if (problem_count(check))
+        cli_fail("found %zu problem%s", problem_count(check), problem_count(check) > 1 ? "s" : "");
+    else
+        cli_print("No problem found%s.", offline ? " in the files; the broker was not tried" : "");
+}
+
+static void print_json(const struct check *check)
+{
+    const struct strings *texts = check->findings.texts;
+    json_t *report = meaning_json(check->config);
+    json_object_set_new(report, "workers", workers_json(check));
+    json_object_set_new(report, "warnings", json_texts(&texts[FINDING_WARNING]));
+    json_object_set_new(report, "problems", json_texts(&texts[FINDING_PROBLEM]));
+    cli_print_json(report);
+}
+
+static int run_check(const struct invocation *call)
+{
+    struct config *config = cli_load_config(call);
+    if (!config)
+        return EXIT_FAILURE;
+    bool offline = cli_option(call, "offline");
+    if (!call->json)
+        print_meaning(config);
+
+    struct check check = { .config = config };
+    review_files(&check);
+    /* Offline, this may be a machine that only reviews the files, and has no keys. */
+    try_named_files(&check, offline ? FINDING_WARNING : FINDING_PROBLEM);
+    if (!offline)
+        try_servers(&check);
+    if (call->json)
+        print_json(&check);
+    else
+        print_findings(&check, offline);
+
+    int status = problem_count(&check) ? EXIT_FAILURE : EXIT_SUCCESS;
+    for (enum finding kind = 0; kind < FINDING_KINDS; kind++)
+        strings_free(&check.findings.texts[kind]);
+    strings_free(&check.workers);
+    config_free(config);
+    return status;
+}
+
+const struct command check_command = {
+    .name = "check",
+    .summary = "check the files and the broker, and list the workers",
+    .prints_json = true,
+    .options = { { "offline", NULL, "read only the files; use no network" } },
+    .run = run_check,
+};
