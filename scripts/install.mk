@@ -8,7 +8,7 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 MAN_PAGES := $(patsubst docs/%.scd,$(BUILD)/man/%,$(wildcard docs/*.scd))
 UNITS := $(notdir $(wildcard config/systemd/*.service))
 DROP_INS := headroom.service.d/10-common.conf headroom@.service.d/10-common.conf
-EXAMPLES := $(patsubst config/%,%,$(wildcard config/*.* config/hosts.d/*))
+EXAMPLES := $(patsubst config/%,%,$(wildcard config/*.conf config/*.yml config/hosts.d/*))
 
 # Install the file $(1) as $(2), with the paths in it moved to this PREFIX.
 install_text = sed -e 's|/usr/bin/headroom|$(BINDIR)/headroom|' \
