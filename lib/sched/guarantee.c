@@ -58,7 +58,7 @@ static struct room ceiling_beside(const struct sched_host *host, const struct sc
     return most.slots > 0 ? room_max(most, NO_ROOM) : NO_ROOM;
 }
 
-static struct room ceiling(const struct sched_host *host, const struct sched_role *role)
+struct room guarantee_ceiling(const struct sched_host *host, const struct sched_role *role)
 {
     return ceiling_beside(host, role, stakes_bound(host, role));
 }
@@ -81,7 +81,7 @@ static bool survey(struct sched_host *host, const struct sched_role *role, struc
     const struct stake *stake = stake_find(host, role);
     if (!stake)
         stake = &none;
-    struct room most = room_beyond(ceiling(host, role), stake->part);
+    struct room most = room_beyond(guarantee_ceiling(host, role), stake->part);
     if (!has_sets(role))
         piece = room_min(piece, most);
     if (stake->leaving || room_is_empty(piece) || !room_fits(piece, most))
@@ -163,8 +163,8 @@ static void place_missing(struct sched *sched, struct sched_role *role, uint64_t
 static void shed_unholdable(struct sched *sched, struct stake *stake)
 {
     const struct sched_role *role = stake->role;
-    struct room most =
-        is_whole(stake) ? ceiling_beside(stake->host, role, NO_ROOM) : ceiling(stake->host, role);
+    struct room most = is_whole(stake) ? ceiling_beside(stake->host, role, NO_ROOM)
+                                       : guarantee_ceiling(stake->host, role);
     struct room part = has_sets(role) ? stake->part : room_min(stake->part, most);
     while (!room_fits(part, most))
         part = room_sub(part, role_set(role));
@@ -328,49 +328,6 @@ void guarantee_plan(struct sched *sched, struct sched_role *role, bool review)
         gather_total(sched, role);
     finish_leaving(sched, role);
     shed_excess(sched, role);
-}
-
-/* Whether the other hosts could hold all that `stake` has. */
-static bool has_alternative(const struct sched *sched, const struct stake *stake)
-{
-    const struct sched_role *role = stake->role;
-    struct room rest = stake->part;
-    const struct sched_host *host;
-    TAILQ_FOREACH(host, &sched->hosts, link) {
-        const struct stake *there = stake_find(host, role);
-        if (host == stake->host || host->claim.class || (there && there->leaving))
-            continue;
-        struct room most = room_beyond(ceiling(host, role), there ? there->part : NO_ROOM);
-        if (!has_sets(role))
-            rest = room_beyond(rest, most);
-        for (struct room set = role_set(role); rest.slots > 0 && room_fits(set, most);) {
-            rest = room_sub(rest, set);
-            most = room_sub(most, set);
-        }
-    }
-    return room_is_empty(rest);
-}
-
-bool guarantee_can_leave(const struct sched *sched, const struct sched_host *host,
-                         const struct sched_role *except)
-{
-    const struct stake *stake;
-    LIST_FOREACH(stake, &host->stakes, host_link)
-        if (stake->role != except && !room_is_empty(stake->part) && !stake->leaving &&
-            !has_alternative(sched, stake))
-            return false;
-    return true;
-}
-
-void guarantee_leave(struct sched *sched, struct sched_host *host, const struct sched_role *except)
-{
-    struct stake *stake;
-    LIST_FOREACH(stake, &host->stakes, host_link) {
-        if (stake->role != except && !room_is_empty(stake->part) && !stake->leaving) {
-            stake->leaving = stake->role->search_due = true;
-            sched->settled = false;
-        }
-    }
 }
 
 /* What of a stake's part the role could use now, or is using. */

@@ -45,6 +45,7 @@ static void charge(struct sched *sched, struct sched_lease *lease)
     const struct demand *demand = &lease->demand;
     LIST_INSERT_HEAD(&host->leases, lease, link);
     host->lease_count++;
+    host->activity++;
     host->charged = room_add(host->charged, room_without_slots(demand->size));
     account_slot(lease, 1);
     account_measured(lease, 1);
@@ -137,6 +138,7 @@ void sched_release(struct sched *sched, struct sched_lease *lease, int64_t runti
     struct demand *demand = &lease->demand;
     LIST_REMOVE(lease, link);
     host->lease_count--;
+    host->activity++;
     host->charged = room_sub(host->charged, room_without_slots(demand->size));
     account_slot(lease, -1);
     account_measured(lease, -1);

@@ -136,6 +136,7 @@ struct sched_host {
     LIST_HEAD(, sched_lease) leases;
     LIST_HEAD(, stake) stakes;
     unsigned lease_count;
+    uint64_t activity;
     struct segment *segments;
     size_t segment_count;
 
@@ -423,12 +424,17 @@ struct room stakes_bound(const struct sched_host *host, const struct sched_role 
 /* Move the guarantee as far as recent events call for. With `review`, also as time does. */
 void guarantee_plan(struct sched *sched, struct sched_role *role, bool review);
 void guarantee_withdraw(struct sched *sched, struct sched_role *role);
+struct room guarantee_shortfall(const struct sched_role *role);
+
+/* The most that the host could ever keep for the role, beside the other guarantees there. */
+struct room guarantee_ceiling(const struct sched_host *host, const struct sched_role *role);
+
+/* vacate.c */
 
 /* Whether the guarantees of roles other than `except` could move off the host; and start that. */
 bool guarantee_can_leave(const struct sched *sched, const struct sched_host *host,
                          const struct sched_role *except);
 void guarantee_leave(struct sched *sched, struct sched_host *host, const struct sched_role *except);
-struct room guarantee_shortfall(const struct sched_role *role);
 
 /* forecast.c */
 

@@ -42,6 +42,7 @@ void sched_view_host(struct sched *sched, const struct sched_host *host, struct 
     *view = (struct host_view){
         .slots = (unsigned)host->capacity.slots,
         .running = host->lease_count,
+        .activity = host->activity,
         .capacity_bytes = host->capacity.bytes,
         .reserved_bytes = host->charged.bytes,
         .shared_bytes = host->shared_bytes,

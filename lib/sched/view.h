@@ -20,6 +20,7 @@ struct reservation_view {
 struct host_view {
     unsigned slots; /* of open workers */
     unsigned running;
+    uint64_t activity;      /* counts every start and end of a lease */
     int64_t capacity_bytes; /* for tasks; 0 if unknown */
     int64_t reserved_bytes; /* leases, shared segments and reservations */
     int64_t shared_bytes;
@@ -34,6 +35,9 @@ struct host_view {
 };
 
 void sched_view_host(struct sched *sched, const struct sched_host *host, struct host_view *view);
+
+/* Whether the cluster could lose the host: it has no reservation, and no guarantee needs it. */
+bool sched_host_is_spare(const struct sched *sched, const struct sched_host *host);
 
 struct role_view {
     int64_t guaranteed_bytes;

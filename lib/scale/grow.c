@@ -1,0 +1,266 @@
+/* When to add machines, and which. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/scale/internal.h"
+#include "lib/scale/pack.h"
+
+enum {
+    MAX_ORDERS = 100 /* in one decision, so that it stays quick */
+};
+
+#define set_outlook(scaler, ...) \
+    (void)snprintf((scaler)->outlook, sizeof(scaler)->outlook, __VA_ARGS__)
+
+/* What more hosts could help with. */
+struct need {
+    struct wants wants;
+    int64_t tasks;
+    int64_t oldest_ms;
+    bool stranded;          /* some task can run on no present host */
+    const char *short_role; /* one with a shortfall, or NULL */
+};
+
+static bool suits_a_template(const struct config *config, const struct want *want)
+{
+    for (size_t i = 0; i < config->template_count; i++)
+        if (pack_suits(&config->templates[i], want))
+            return true;
+    return false;
+}
+
+/* What the wants so far would take of a role's guarantee or limit. */
+struct tally {
+    int64_t bytes;
+    int64_t cpu_millis;
+    int64_t tasks;
+};
+
+static struct tally tally_role(const struct wants *wants, const char *role)
+{
+    struct tally tally = { 0 };
+    for (size_t i = 0; i < wants->count; i++) {
+        const struct want *want = &wants->items[i];
+        if (text_equals(want->request.role, role)) {
+            tally.bytes += want->count * want->request.memory_bytes;
+            tally.cpu_millis += want->count * want->request.cpu_millis;
+            tally.tasks += want->count;
+        }
+    }
+    return tally;
+}
+
+static int64_t how_many_within(int64_t count, int64_t each, int64_t limit, int64_t used)
+{
+    return limit > 0 && each > 0 ? MIN(count, MAX(limit - used, 0) / each) : count;
+}
+
+/* How many of the want's tasks its role's limit would let start. */
+static int64_t within_limit(struct scaler *scaler, const struct wants *wants,
+                            const struct want *want)
+{
+    const struct request *request = &want->request;
+    const struct role *role = config_role(scaler->config, request->role);
+    if (!role || (!role->limit_memory_bytes && !role->limit_cpu_millis))
+        return want->count;
+    struct role_view view;
+    sched_view_role(scaler->sched, role->name, &view);
+    struct tally wanted = tally_role(wants, role->name);
+    int64_t segment_bytes = want_bytes(want) - request->memory_bytes;
+    int64_t count =
+        how_many_within(want->count, MAX(request->memory_bytes, segment_bytes > 0),
+                        role->limit_memory_bytes, view.used_bytes + wanted.bytes + segment_bytes);
+    return how_many_within(count, request->cpu_millis, role->limit_cpu_millis,
+                           view.used_cpu_millis + wanted.cpu_millis);
+}
+
+static bool is_stranded(struct scaler *scaler, const struct scale_line *line)
+{
+    struct buf words = { 0 };
+    enum wait_reason reason =
+        sched_explain(scaler->sched, line->class, &line->head, scaler->now_ms, &words);
+    buf_free(&words);
+    return reason == WAIT_NO_WORKER || reason == WAIT_DRAINING || reason == WAIT_NO_AGENT ||
+           reason == WAIT_POOL;
+}
+
+static void add_lines(struct scaler *scaler, struct need *need)
+{
+    const struct autoscale *settings = &scaler->config->autoscale;
+    size_t count = 0;
+    const struct scale_line *lines = scaler->hooks.lines(scaler->context, &count);
+    for (const struct scale_line *line = lines; count > 0; line++, count--) {
+        /* Far more than any order could take, and little enough to multiply by a size. */
+        struct want want = { *line->head.request, line->head.queue, MIN(line->count, 1 << 16) };
+        if (line->head.slotless || !suits_a_template(scaler->config, &want))
+            continue;
+        want.count = within_limit(scaler, &need->wants, &want);
+        if (want.count <= 0)
+            continue;
+        *ARRAY_PUSH(need->wants.items, need->wants.count) = want;
+        need->tasks += want.count;
+        need->oldest_ms = MIN(need->oldest_ms, line->head.since_ms);
+        if (need->tasks < settings->min_waiting && !need->stranded)
+            need->stranded = scale_elapsed(scaler, line->head.since_ms, settings->wait_ms) &&
+                             is_stranded(scaler, line);
+    }
+}
+
+/* A shortfall as tasks: its missing sets, or a total in as few equal pieces as a template holds.
+ * The role's own waiting tasks would fill some of it, and are not counted twice. */
+static struct want shortfall_of(struct scaler *scaler, const struct role *role,
+                                const struct wants *wants)
+{
+    struct role_view view;
+    sched_view_role(scaler->sched, role->name, &view);
+    struct tally waiting = tally_role(wants, role->name);
+    struct want want = { 0 };
+    if (role->guarantee_sets > 0) {
+        want.request.memory_bytes = role->guarantee_memory_bytes;
+        want.request.cpu_millis = role->guarantee_cpu_millis;
+        want.count =
+            suits_a_template(scaler->config, &want) ? view.shortfall_sets - waiting.tasks : 0;
+        return want;
+    }
+    int64_t bytes = MAX(view.shortfall_bytes - waiting.bytes, 0);
+    int64_t cpu_millis = MAX(view.shortfall_cpu_millis - waiting.cpu_millis, 0);
+    for (want.count = 1; (bytes || cpu_millis) && want.count <= MAX_ORDERS; want.count++) {
+        want.request.memory_bytes = bytes / want.count;
+        want.request.cpu_millis = cpu_millis / want.count;
+        if (suits_a_template(scaler->config, &want))
+            return want;
+    }
+    return (struct want){ 0 };
+}
+
+static void add_shortfalls(struct scaler *scaler, struct need *need)
+{
+    for (size_t i = 0; i < scaler->config->role_count; i++) {
+        const struct role *role = &scaler->config->roles[i];
+        struct want want = shortfall_of(scaler, role, &need->wants);
+        if (want.count > 0) {
+            *ARRAY_PUSH(need->wants.items, need->wants.count) = want;
+            need->short_role = role->name;
+        }
+    }
+    scaler->short_ms = need->short_role ? MIN(scaler->short_ms, scaler->now_ms) : INT64_MAX;
+}
+
+/* Put the reason to buy into `why`, or say in the outlook what is lacking. */
+static bool is_pressing(struct scaler *scaler, const struct need *need, struct buf *why)
+{
+    const struct autoscale *settings = &scaler->config->autoscale;
+    struct buf tasks = { 0 };
+    if (need->tasks > 0)
+        buf_printf(&tasks, "%" PRId64 " %s, the oldest for %s", need->tasks,
+                   need->tasks == 1 ? "task waits" : "tasks wait",
+                   duration_text(MAX(scaler->now_ms - need->oldest_ms, 0)).text);
+    bool waited = need->tasks > 0 && scale_elapsed(scaler, need->oldest_ms, settings->wait_ms);
+
+    if (waited && (need->tasks >= settings->min_waiting || need->stranded))
+        buf_add_span(why, buf_span(&tasks));
+    else if (need->short_role && scale_elapsed(scaler, scaler->short_ms, settings->wait_ms))
+        buf_printf(why, "role %s is short of its guarantee", need->short_role);
+    else if (waited)
+        set_outlook(scaler, "%s; min_waiting is %" PRId64, tasks.data, settings->min_waiting);
+    else if (need->tasks > 0)
+        set_outlook(scaler, "%s; wait is %s", tasks.data, duration_text(settings->wait_ms).text);
+    else if (need->short_role)
+        set_outlook(scaler, "role %s has only just fallen short", need->short_role);
+    else
+        set_outlook(scaler, "nothing waits that another host could run");
+    buf_free(&tasks);
+    return why->len > 0;
+}
+
+/* A machine that is on its way will take its part. So would one that stands empty: if the tasks
+ * do not go there, whatever its template says, a second one like it is no remedy. */
+static bool will_take_work(const struct scaler *scaler, const struct machine *machine)
+{
+    if (machine->state != MACHINE_UP)
+        return machine_exists(machine) && machine->state < MACHINE_UP;
+    struct scale_host host = scaler->hooks.host(scaler->context, machine->host);
+    struct host_view view = machine_view(scaler, machine);
+    return view.slots > 0 && view.running == 0 && !host.drained &&
+           sched_host_is_spare(scaler->sched, host.sched);
+}
+
+static void order(struct scaler *scaler, const struct host_template *template, const char *why)
+{
+    scaler->changed_ms = scaler->now_ms;
+    if (scaler->config->autoscale.dry_run) {
+        scale_decide(scaler, "would start a host of template %s (dry run): %s", template->name,
+                     why);
+        return;
+    }
+    char name[NAME_SIZE];
+    int64_t *number = template_number(scaler, template->name);
+    do
+        (void)snprintf(name, sizeof name, "%s-%" PRId64, template->name, ++*number);
+    while (scaler->hooks.host(scaler->context, name).sched || map_get(&scaler->machines, name));
+    machine_move(scaler, machine_add(scaler, name, template->name), MACHINE_ORDERED);
+    scale_decide(scaler, "starting %s: %s", name, why);
+}
+
+static void order_for(struct scaler *scaler, struct wants *wants, const char *why)
+{
+    const struct config *config = scaler->config;
+    wants_sort(wants);
+    for (struct map_walk w = map_walk(&scaler->machines); map_next(&w);) {
+        const struct machine *machine = w.value;
+        const struct host_template *template = template_find(config, machine->template);
+        if (template && will_take_work(scaler, machine))
+            pack_host(template, wants);
+    }
+    set_outlook(scaler, "%s; the hosts that are starting or empty have room for that", why);
+    int64_t room = config->autoscale.max_hosts - scale_count(scaler);
+    for (int64_t orders = 0; orders < MAX_ORDERS; orders++) {
+        const struct host_template *template = pack_choose(config, wants);
+        if (template && orders >= room)
+            set_outlook(scaler, "%s; max_hosts is %" PRId64, why, config->autoscale.max_hosts);
+        if (!template || orders >= room)
+            return;
+        pack_host(template, wants);
+        order(scaler, template, why);
+    }
+}
+
+static void order_minimum(struct scaler *scaler)
+{
+    const struct config *config = scaler->config;
+    const struct host_template *smallest = config->templates;
+    for (size_t i = 1; i < config->template_count; i++)
+        if (config->templates[i].capacity.memory_bytes < smallest->capacity.memory_bytes)
+            smallest = &config->templates[i];
+    int64_t missing = config->autoscale.min_hosts - scale_count(scaler);
+    for (missing = MIN(missing, MAX_ORDERS); smallest && missing > 0; missing--)
+        order(scaler, smallest, "there are fewer than min_hosts");
+}
+
+void scale_grow(struct scaler *scaler)
+{
+    const struct autoscale *settings = &scaler->config->autoscale;
+    struct need need = { .oldest_ms = INT64_MAX };
+    add_lines(scaler, &need);
+    add_shortfalls(scaler, &need);
+
+    struct buf why = { 0 };
+    bool pressing = is_pressing(scaler, &need, &why);
+    bool stable = scale_elapsed(scaler, scaler->changed_ms, settings->stabilise_ms);
+    if (scaler->now_ms < scaler->up_retry_ms) {
+        set_outlook(scaler, "the provider failed; it is tried again in %s",
+                    duration_text(scaler->up_retry_ms - scaler->now_ms).text);
+    } else {
+        /* After a failure there has been no change to wait out. */
+        if (pressing && (stable || scaler->up_failures > 0))
+            order_for(scaler, &need.wants, why.data);
+        else if (pressing)
+            set_outlook(scaler, "%s; the last change is not yet %s old", why.data,
+                        duration_text(settings->stabilise_ms).text);
+        if (stable || !settings->dry_run)
+            order_minimum(scaler);
+    }
+    buf_free(&why);
+    free(need.wants.items);
+}

@@ -1,0 +1,154 @@
+/* The record of the machines that headroom has started. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/scale/internal.h"
+
+const char *machine_state_name(enum machine_state state)
+{
+    static const char *const names[MACHINE_STATES] = { "ordered", "unsure",   "failed",   "booting",
+                                                       "up",      "draining", "removing", "gone" };
+    return names[state];
+}
+
+struct scaler *scale_new(const struct config *config, struct sched *sched,
+                         const struct scale_hooks *hooks, void *context)
+{
+    struct scaler *scaler = xmalloc(sizeof *scaler);
+    *scaler = (struct scaler){ .config = config,
+                               .sched = sched,
+                               .hooks = *hooks,
+                               .context = context,
+                               .changed_ms = INT64_MIN,
+                               .short_ms = INT64_MAX };
+    return scaler;
+}
+
+void scale_free(struct scaler *scaler)
+{
+    if (!scaler)
+        return;
+    map_clear(&scaler->machines, free);
+    map_clear(&scaler->numbers, free);
+    free(scaler);
+}
+
+void scale_step(struct scaler *scaler, int64_t now_ms)
+{
+    const struct autoscale *settings = &scaler->config->autoscale;
+    scaler->now_ms = now_ms;
+    scale_watch(scaler);
+    if (!settings->provider || !scale_elapsed(scaler, scaler->decide_ms, settings->interval_ms) ||
+        (!scaler->has_listed && !settings->dry_run))
+        return;
+    scaler->decide_ms = now_ms;
+    scale_grow(scaler);
+    scale_shrink(scaler);
+}
+
+void scale_decide(struct scaler *scaler, const char *format, ...)
+{
+    struct scale_decision *newest = scaler->decisions;
+    memmove(newest + 1, newest, (SCALE_DECISIONS - 1) * sizeof *newest);
+    scaler->decision_count = MIN(scaler->decision_count + 1, SCALE_DECISIONS);
+    scaler->changed = true;
+
+    newest->time_ms = scaler->now_ms;
+    va_list args;
+    va_start(args, format);
+    (void)vsnprintf(newest->text, sizeof newest->text, format, args);
+    va_end(args);
+    if (scaler->hooks.decided)
+        scaler->hooks.decided(scaler->context, newest->text);
+}
+
+struct machine *machine_add(struct scaler *scaler, const char *name, const char *template)
+{
+    struct machine *machine = xcalloc(1, sizeof *machine);
+    text_copy(machine->name, sizeof machine->name, name);
+    text_copy(machine->host, sizeof machine->host, name);
+    text_copy(machine->template, sizeof machine->template, template);
+    machine->started_ms = machine->state_ms = machine->idle_ms = machine->seen_ms = scaler->now_ms;
+    free(map_put(&scaler->machines, machine->name, machine));
+    scaler->changed = true;
+    return machine;
+}
+
+void machine_move(struct scaler *scaler, struct machine *machine, enum machine_state state)
+{
+    machine->state = state;
+    machine->state_ms = scaler->now_ms;
+    scaler->changed = true;
+    scaler->hooks.host_changed(scaler->context, machine->host);
+}
+
+void machine_forget(struct scaler *scaler, struct machine *machine)
+{
+    map_remove(&scaler->machines, machine->name);
+    scaler->changed = true;
+    scaler->hooks.host_changed(scaler->context, machine->host);
+    free(machine);
+}
+
+bool machine_exists(const struct machine *machine)
+{
+    return machine->state != MACHINE_FAILED && machine->state != MACHINE_GONE;
+}
+
+struct host_view machine_view(const struct scaler *scaler, const struct machine *machine)
+{
+    struct host_view view = { 0 };
+    struct scale_host host = scaler->hooks.host(scaler->context, machine->host);
+    if (host.sched)
+        sched_view_host(scaler->sched, host.sched, &view);
+    return view;
+}
+
+int64_t scale_count(const struct scaler *scaler)
+{
+    int64_t count = 0;
+    for (struct map_walk w = map_walk(&scaler->machines); map_next(&w);)
+        count += machine_exists(w.value);
+    return count;
+}
+
+/* The newest, since a provider may give a new machine the host name of one that has gone. */
+static const struct machine *machine_of(const struct scaler *scaler, const char *host)
+{
+    const struct machine *newest = NULL;
+    for (struct map_walk w = map_walk(&scaler->machines); map_next(&w);)
+        if (text_equals(((const struct machine *)w.value)->host, host))
+            newest = w.value;
+    return newest;
+}
+
+const struct host_template *scale_template(const struct scaler *scaler, const char *host)
+{
+    const struct machine *machine = machine_of(scaler, host);
+    return machine ? template_find(scaler->config, machine->template) : NULL;
+}
+
+bool scale_drains(const struct scaler *scaler, const char *host)
+{
+    const struct machine *machine = machine_of(scaler, host);
+    return machine && machine->state >= MACHINE_DRAINING;
+}
+
+const struct host_template *template_find(const struct config *config, const char *name)
+{
+    for (size_t i = 0; i < config->template_count; i++)
+        if (text_equals(config->templates[i].name, name))
+            return &config->templates[i];
+    return NULL;
+}
+
+int64_t *template_number(struct scaler *scaler, const char *template)
+{
+    int64_t *number = map_get(&scaler->numbers, template);
+    if (!number) {
+        number = xcalloc(1, sizeof *number);
+        map_put(&scaler->numbers, template, number);
+    }
+    return number;
+}
