@@ -1,10 +1,9 @@
 /* A client that asks for a managed queue reads an empty one instead, under the same consumer tag.
  * That queue is exclusive to its connection: a shared one would be down with its cluster node. */
-#include <event2/util.h>
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "proxy/door/amqp_session.h"
+#include "proxy/net/nonce.h"
 
 enum {
     MOST_CONSUMER_BYTES = 1 << 20, /* kept for one connection */
@@ -28,17 +27,10 @@ struct consumer {
     struct buf request; /* the frame that starts it on its queue, with no reply */
 };
 
-static char *unique_name(const char *prefix)
-{
-    uint64_t unique;
-    evutil_secure_rng_get_bytes(&unique, sizeof unique);
-    return xasprintf("%s.%016" PRIx64, prefix, unique);
-}
-
 static amqp_bytes_t declare_fence(struct session *session, uint16_t channel)
 {
     if (!session->fence)
-        session->fence = unique_name(PLACE_FENCE);
+        session->fence = xasprintf(PLACE_FENCE ".%s", nonce_new().text);
     amqp_queue_declare_t declare = { .queue = amqp_text(session->fence),
                                      .exclusive = true,
                                      .nowait = true };
@@ -61,11 +53,8 @@ static struct consumer *remember(struct session *session, uint16_t channel,
     consumer->channel = channel;
     span_copy(consumer->queue, sizeof consumer->queue, amqp_span(request.queue));
     span_copy(consumer->tag, sizeof consumer->tag, amqp_span(request.consumer_tag));
-    if (!consumer->tag[0]) {
-        char *tag = unique_name(PLACE_PREFIX "ctag");
-        text_copy(consumer->tag, sizeof consumer->tag, tag);
-        free(tag);
-    }
+    if (!consumer->tag[0])
+        text_copy(consumer->tag, sizeof consumer->tag, nonce_new().text);
     request.consumer_tag = amqp_text(consumer->tag);
     request.nowait = true;
     struct buf frame = { 0 };

@@ -10,7 +10,7 @@ from amqp_client import INBOX, add_user, connect, declare, length, task
 from rig import GIB, RabbitMQ, Relay, holds_for, programs, wait_until
 from rig.brokers import with_port
 from scenes import (ALPHA, assert_ran_once_within_capacity, finish_in_turn, occupy, one_host,
-                    send_blocked, send_mixed, wait_warning)
+                    send_blocked, send_mixed, wait_listed, wait_warning)
 
 on_rabbitmq = pytest.mark.only("rabbitmq")
 needs_new_celery = pytest.mark.skipif(celery.VERSION < (5, 5), reason="needs Celery 5.5")
@@ -39,10 +39,10 @@ def test_a_message_reaches_its_worker_as_it_was_published(site, journal):
     # By way of a delay tier and a hold queue, from another user, with a body of many frames.
     other = with_port(add_user(site, ".*", ".*", ".*"), daemon.port)
     user = re.search("//(\\w+):", other)[1]
-    site.client(broker_url=other).send("second", "5G", countdown=0.3, priority=3, expires=600,
-                                       payload="x" * 1_000_000, user_id=user, app_id="shop",
-                                       headers={**headers, "CC": ["audit"]})
-    wait_until(lambda: length(direct.connection, HOLD) == 1)
+    second = site.client(broker_url=other).send(
+        "second", "5G", countdown=0.3, priority=3, expires=600, payload="x" * 1_000_000,
+        user_id=user, app_id="shop", headers={**headers, "CC": ["audit"]})
+    wait_listed(daemon, second, "held")
     finish_in_turn(site)
     published, sent = direct.basic_get("audit"), direct.basic_get("copies")
     assert direct.basic_get("audit") is None
@@ -120,20 +120,21 @@ def test_deleted_queues_come_back_and_lose_nothing_later(site, journal):
 
 @on_rabbitmq
 def test_our_quorum_queues_keep_tasks_and_order_however_often_we_look(site, journal):
-    daemon = one_host(site, proxy={"queue_type": "quorum"})
+    site.headroom(args=["--only", "door"], proxy={"queue_type": "quorum"})
+    daemon = one_host(site, args=["--only", "scheduler"], proxy={"queue_type": "quorum"})
     occupy(site)
     labels = [f"t{number}" for number in range(5)]
     for label in labels:
         site.send(label, "5G")
     daemon.wait_tasks(held=5)
     site.send("later", "1G", countdown=0.6)
+    journal.wait_ended("later")
+    daemon.stop()
 
     # RabbitMQ 4 drops a message after 20 deliveries, unless its queue says otherwise.
     direct = connect(site, site.broker.url).channel()
     for _ in range(25):
         direct.basic_reject(wait_until(lambda: direct.basic_get(HOLD)).delivery_tag, requeue=True)
-    journal.wait_ended("later")
-    daemon.stop()
     daemon.start()
     journal.release("first")
     journal.wait_ended(*labels)

@@ -38,6 +38,7 @@ static void on_tick(void *context)
 {
     struct rabbit *rabbit = context;
     const char *alarm = rabbit_link_blocked(rabbit->links[LINK_PUBLISH]);
+    rabbit->broker.silences_workers = alarm != NULL;
     if (alarm) {
         char *text = xasprintf("RabbitMQ blocks publishers (%s), so no task can be moved until its "
                                "alarm clears",

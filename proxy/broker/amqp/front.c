@@ -30,10 +30,20 @@ struct delivery *rabbit_pop_front(struct queue *queue)
 static void put_back(void *context)
 {
     struct queue *queue = context;
-    if (queue->gets || rabbit_is_reading(queue)) {
+    if (!queue->front_count)
+        return;
+
+    /* A quorum queue puts a message back behind all others that have been put back. To keep the
+     * order, those must come out again first. */
+    bool may_act = !queue->gets && !rabbit_is_reading(queue);
+    while (may_act && queue->returned && queue->rabbit->setup.config->quorum_queues)
+        rabbit_get(queue);
+    if (!may_act || queue->gets) {
         timer_after(queue->put_back, KEPT_MS);
+        rabbit_run_soon(queue->rabbit);
         return;
     }
+    queue->returned = queue->front_count;
     while (queue->front_count) {
         rabbit_requeue(rabbit_pop_front(queue));
         queue->length++;
@@ -81,6 +91,7 @@ void rabbit_get(struct queue *queue)
     if (queue->gets++ == 0)
         queue->landed_at_get = queue->landed;
     queue->length = MAX(queue->length - 1, 0);
+    queue->returned -= queue->returned > 0;
     amqp_basic_get_t get = { .queue = amqp_text(queue->name) };
     rabbit_ask(queue->rabbit->got.channel, AMQP_BASIC_GET_METHOD, &get, on_got, queue);
 }

@@ -1,9 +1,8 @@
 /* Workers' events and Celery's remote control (celery.events, kombu.pidbox). */
-#include <event2/util.h>
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "proxy/broker/amqp/rabbit.h"
+#include "proxy/net/nonce.h"
 
 amqp_exchange_declare_t rabbit_celery_exchange(const struct config *config, enum mailbox mailbox,
                                                struct buf *name)
@@ -60,9 +59,7 @@ static void on_mailbox_lost(void *context, const char *consumer)
 /* Exclusive, so that it goes with the connection. RabbitMQ 4.3 allows no other transient queue. */
 static void open_mailbox(struct rabbit *rabbit, enum mailbox mailbox, const char *word)
 {
-    uint64_t unique;
-    evutil_secure_rng_get_bytes(&unique, sizeof unique);
-    char *name = xasprintf(PLACE_PREFIX "%s.%016" PRIx64, word, unique);
+    char *name = xasprintf(PLACE_PREFIX "%s.%s", word, nonce_new().text);
     rabbit->mailboxes[mailbox] = name;
 
     amqp_exchange_declare_t exchange = exchange_of(rabbit, mailbox);

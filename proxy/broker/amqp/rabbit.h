@@ -12,8 +12,6 @@
 
 #include <sys/queue.h>
 
-struct broker;
-
 #include "lib/base/map.h"
 #include "lib/wire/amqp_topology.h"
 #include "proxy/broker/amqp/channel.h"
@@ -82,6 +80,7 @@ struct queue {
     struct line front;
     size_t front_count;
     struct timer *put_back;
+    size_t returned;         /* put back, and not got since */
     size_t gets;             /* in flight */
     uint64_t landed_at_get;  /* when the oldest of those was sent */
     bool ran_dry;            /* a get has found it empty, and nothing has landed since */
