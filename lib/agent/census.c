@@ -23,34 +23,34 @@ static size_t position(const struct census *census, int64_t pid)
     return low;
 }
 
-struct process *census_find(const struct census *census, int64_t pid)
+struct proc *census_find(const struct census *census, int64_t pid)
 {
     size_t at = position(census, pid);
-    struct process *process = at < census->count ? census->items[at] : NULL;
+    struct proc *process = at < census->count ? census->items[at] : NULL;
     return process && process->pid == pid && !process->ended ? process : NULL;
 }
 
 /* It goes before an ended entry of the same pid, which others may point at until the sweep. */
-static struct process *add(struct census *census, int64_t pid, int64_t start_ms)
+static struct proc *add(struct census *census, int64_t pid, int64_t start_ms)
 {
     size_t at = position(census, pid);
-    census->items = array_grow(census->items, census->count, sizeof(struct process *));
+    census->items = array_grow(census->items, census->count, sizeof(struct proc *));
     memmove(census->items + at + 1, census->items + at,
-            (census->count++ - at) * sizeof(struct process *));
-    census->items[at] = xmalloc(sizeof(struct process));
-    *census->items[at] = (struct process){ .pid = pid, .start_ms = start_ms };
+            (census->count++ - at) * sizeof(struct proc *));
+    census->items[at] = xmalloc(sizeof(struct proc));
+    *census->items[at] = (struct proc){ .pid = pid, .start_ms = start_ms };
     return census->items[at];
 }
 
-struct process *census_note(struct census *census, int64_t pid, const struct process_stat *stat,
-                            int64_t start_ms)
+struct proc *census_note(struct census *census, int64_t pid, const struct process_stat *stat,
+                         int64_t start_ms)
 {
-    struct process *process = census_find(census, pid);
+    struct proc *process = census_find(census, pid);
     if (process && (stat->ended || process->start_ms != start_ms)) {
         process->ended = true;
         process = NULL;
     }
-    if (stat->ended || (!process && census->count >= MAX_PROCESSES))
+    if (stat->ended || (!process && census->count >= MAX_CENSUS))
         return NULL;
     if (!process)
         process = add(census, pid, start_ms);
@@ -59,7 +59,7 @@ struct process *census_note(struct census *census, int64_t pid, const struct pro
     return process;
 }
 
-static void free_process(struct process *process)
+static void free_process(struct proc *process)
 {
     free(process->confinement);
     free(process);
@@ -77,8 +77,8 @@ void census_sweep(struct census *census)
     census->count = kept;
 
     for (size_t i = 0; i < census->count; i++) {
-        struct process *process = census->items[i];
-        struct process *parent = census_find(census, process->parent_pid);
+        struct proc *process = census->items[i];
+        struct proc *parent = census_find(census, process->parent_pid);
         /* A younger one has only taken over the pid of the real parent. */
         process->parent = parent && parent->start_ms <= process->start_ms ? parent : NULL;
     }
@@ -93,12 +93,12 @@ void census_free(struct census *census)
 }
 
 /* A worker's main process is charged in full, even if it forked itself into the background. */
-static bool may_inherit(const struct process *process)
+static bool may_inherit(const struct proc *process)
 {
     return process->forked && process->parent && process->parent->root;
 }
 
-void process_measure(struct process *process, int64_t resident_bytes, int64_t anonymous_bytes)
+void process_measure(struct proc *process, int64_t resident_bytes, int64_t anonymous_bytes)
 {
     if (!may_inherit(process))
         process->inherited_bytes = 0;
@@ -111,18 +111,18 @@ void process_measure(struct process *process, int64_t resident_bytes, int64_t an
 }
 
 /* Pages that it shares with its own forks would pass for inherited, and be counted nowhere. */
-static bool worth_examining(const struct process *process)
+static bool worth_examining(const struct proc *process)
 {
     return process->root && !process->ended && may_inherit(process) && !process->has_forks &&
            process->resident_bytes <= MOST_EXAMINED_BYTES &&
            (!process->examined_ms || process->inherited_bytes > process->anonymous_bytes / 50);
 }
 
-struct process *census_next_to_examine(const struct census *census, int64_t now_ms)
+struct proc *census_next_to_examine(const struct census *census, int64_t now_ms)
 {
-    struct process *next = NULL;
+    struct proc *next = NULL;
     for (size_t i = 0; i < census->count; i++) {
-        struct process *process = census->items[i];
+        struct proc *process = census->items[i];
         if (!worth_examining(process) || (next && next->examined_ms <= process->examined_ms))
             continue;
         if (!process->examined_ms ||

@@ -6,7 +6,7 @@
 #include "lib/base/cores.h"
 
 enum {
-    MAX_PROCESSES = 65536
+    MAX_CENSUS = 65536
 };
 
 /* A process whose affinity the agent has taken charge of. */
@@ -15,7 +15,7 @@ struct confinement {
     struct cores applied; /* empty if not known */
 };
 
-struct process {
+struct proc {
     int64_t pid;
     int64_t parent_pid; /* when it was last looked at */
     int64_t start_ms;   /* since boot */
@@ -24,8 +24,8 @@ struct process {
     bool ended;
 
     /* Set by watch_link(). */
-    struct process *parent;
-    struct process *root; /* the pool child or worker that heads its tree; NULL if none does */
+    struct proc *parent;
+    struct proc *root; /* the pool child or worker that heads its tree; NULL if none does */
     bool is_pool_child;
     bool has_forks;     /* a child shares its pages */
     int64_t worker_pid; /* of the worker whose pool child it is, or was until that ended */
@@ -48,28 +48,28 @@ struct process {
 
 /* Start from `{ 0 }`. */
 struct census {
-    struct process **items; /* by pid */
+    struct proc **items; /* by pid */
     size_t count;
 };
 
 /* NULL if there is none, or it has ended. */
-struct process *census_find(const struct census *census, int64_t pid);
+struct proc *census_find(const struct census *census, int64_t pid);
 
 /* Note what stat says of `pid`. Returns its entry; NULL if it has ended or the census is full. */
-struct process *census_note(struct census *census, int64_t pid, const struct process_stat *stat,
-                            int64_t start_ms);
+struct proc *census_note(struct census *census, int64_t pid, const struct process_stat *stat,
+                         int64_t start_ms);
 
 /* Free the entries that have ended, and point each of the others at its parent. */
 void census_sweep(struct census *census);
 void census_free(struct census *census);
 
 /* Take a cheap reading. A fork is taken to share all that it can until it has been examined. */
-void process_measure(struct process *process, int64_t resident_bytes, int64_t anonymous_bytes);
+void process_measure(struct proc *process, int64_t resident_bytes, int64_t anonymous_bytes);
 
-static inline int64_t process_private_bytes(const struct process *process)
+static inline int64_t process_private_bytes(const struct proc *process)
 {
     return process->anonymous_bytes - process->inherited_bytes;
 }
 
 /* The process that most needs the dear reading of what it has inherited, or NULL. */
-struct process *census_next_to_examine(const struct census *census, int64_t now_ms);
+struct proc *census_next_to_examine(const struct census *census, int64_t now_ms);

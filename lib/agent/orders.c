@@ -19,7 +19,7 @@ void orders_put_worker(struct buf *body, const struct ordered_worker *worker)
 void orders_put_task(struct buf *body, const struct ordered_task *task)
 {
     record_put(body, "task", task->key, task->worker_key, task->pid, task->kind, task->memory_bytes,
-               task->cpu_limit_millis, task->cpu_weight, task->learning);
+               task->cpu_limit_millis, task->cpu_weight, task->learning, task->started_ms);
     record_add_cores(body, &task->cores);
     record_add_text(body, task->id);
 }
@@ -60,7 +60,8 @@ static bool take_task(struct span fields, struct orders *orders)
     struct ordered_task *task = ARRAY_PUSH(orders->tasks, orders->task_count);
     int64_t learning;
     if (!record_take(&fields, &task->key, &task->worker_key, &task->pid, &task->kind,
-                     &task->memory_bytes, &task->cpu_limit_millis, &task->cpu_weight, &learning) ||
+                     &task->memory_bytes, &task->cpu_limit_millis, &task->cpu_weight, &learning,
+                     &task->started_ms) ||
         !record_take_cores(&fields, &task->cores))
         return false;
     task->learning = learning;

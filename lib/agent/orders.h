@@ -26,6 +26,7 @@ struct ordered_task {
     bool learning;            /* its size is learned, so it is worth measuring closely */
     struct cores cores;       /* its own; may be empty */
     char id[NAME_SIZE];
+    int64_t started_ms; /* where two tasks name one pool child, the later has it */
 };
 
 struct orders {
@@ -35,7 +36,7 @@ struct orders {
     bool kill_over_request;
     struct ordered_worker *workers;
     size_t worker_count;
-    struct ordered_task *tasks; /* where two name one pool child, the later has it */
+    struct ordered_task *tasks;
     size_t task_count;
 };
 

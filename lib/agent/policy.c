@@ -23,11 +23,11 @@ struct cores policy_reserved_cores(const struct watch *watch)
     return reserved;
 }
 
-struct cores policy_cores(const struct process *process, const struct cores *reserved,
+struct cores policy_cores(const struct proc *process, const struct cores *reserved,
                           const struct cores *offered)
 {
     const struct cores *home = &process->confinement->home;
-    const struct process *root = process->root;
+    const struct proc *root = process->root;
     if (!root || !root->is_pool_child)
         return *home;
     if (root->task && cores_count(&root->task->order.cores))

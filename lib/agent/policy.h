@@ -13,7 +13,7 @@ enum {
 struct cores policy_reserved_cores(const struct watch *watch);
 
 /* Where a confined process belongs. `offered` are all the host's cores. */
-struct cores policy_cores(const struct process *process, const struct cores *reserved,
+struct cores policy_cores(const struct proc *process, const struct cores *reserved,
                           const struct cores *offered);
 
 /* The task to end now, or NULL. Only by fresh orders, only when memory is about to run out, and

@@ -28,7 +28,7 @@ void report_encode(const struct report *report, struct buf *out)
     for (size_t i = 0; i < report->task_count; i++) {
         const struct reported_task *task = &report->tasks[i];
         record_put(out, "task", task->key, task->used_bytes, task->peak_bytes,
-                   task->killed_at_bytes, task->killed_left_bytes);
+                   task->killed_at_bytes, task->killed_left_bytes, task->child_died);
     }
     if (report->problem[0]) {
         record_put_numbers(out, "problem", NULL, 0);
@@ -74,9 +74,12 @@ static bool take_worker(struct span fields, struct report *report)
 static bool take_task(struct span fields, struct report *report)
 {
     struct reported_task *task = ARRAY_PUSH(report->tasks, report->task_count);
-    return record_take(&fields, &task->key, &task->used_bytes, &task->peak_bytes,
-                       &task->killed_at_bytes, &task->killed_left_bytes) &&
-           report->task_count <= MAX_AGENT_TASKS;
+    int64_t child_died;
+    if (!record_take(&fields, &task->key, &task->used_bytes, &task->peak_bytes,
+                     &task->killed_at_bytes, &task->killed_left_bytes, &child_died))
+        return false;
+    task->child_died = child_died;
+    return report->task_count <= MAX_AGENT_TASKS;
 }
 
 bool report_parse(struct span message, struct report *report, struct error *err)

@@ -29,6 +29,7 @@ struct reported_task {
     int64_t peak_bytes;        /* less what other tasks left in its pool child; 0 if not known */
     int64_t killed_at_bytes;   /* its use when the agent ended it; 0 if that did not happen */
     int64_t killed_left_bytes; /* what was available then */
+    bool child_died;
 };
 
 struct host_memory {

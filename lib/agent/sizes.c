@@ -100,13 +100,14 @@ int64_t sizes_next(const struct sizes *sizes, const char *name, int64_t start_by
     if (!size)
         return start_bytes;
     int64_t bytes = task_size_suggest(size);
-    return ceiling_bytes ? MIN(bytes, MAX(ceiling_bytes, task_size_peak(size))) : bytes;
+    int64_t has_fitted_bytes = MAX(task_size_peak(size), size->requested_bytes);
+    return ceiling_bytes ? MIN(bytes, MAX(ceiling_bytes, has_fitted_bytes)) : bytes;
 }
 
-void sizes_flush(struct sizes *sizes, void (*store)(void *, const char *name, const char *record),
-                 void *context)
+static void store_each(const struct sizes *sizes, const struct map *names, size_store *store,
+                       void *context)
 {
-    for (struct map_walk w = map_walk(&sizes->changed); map_next(&w);) {
+    for (struct map_walk w = map_walk(names); map_next(&w);) {
         const struct task_size *size = map_get(&sizes->by_name, w.key);
         struct buf record = { 0 };
         if (size)
@@ -114,7 +115,17 @@ void sizes_flush(struct sizes *sizes, void (*store)(void *, const char *name, co
         store(context, w.key, record.data);
         buf_free(&record);
     }
+}
+
+void sizes_flush(struct sizes *sizes, size_store *store, void *context)
+{
+    store_each(sizes, &sizes->changed, store, context);
     map_clear(&sizes->changed, NULL);
+}
+
+void sizes_store_all(const struct sizes *sizes, size_store *store, void *context)
+{
+    store_each(sizes, &sizes->by_name, store, context);
 }
 
 void sizes_free(struct sizes *sizes)

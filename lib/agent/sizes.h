@@ -55,7 +55,10 @@ void sizes_restore(struct sizes *sizes, const char *name, struct span record);
 int64_t sizes_next(const struct sizes *sizes, const char *name, int64_t start_bytes,
                    int64_t ceiling_bytes);
 
-/* Call `store` for each name that has changed since the last call; with NULL if it was removed. */
-void sizes_flush(struct sizes *sizes, void (*store)(void *, const char *name, const char *record),
-                 void *context);
+/* `record` is NULL if the name has been removed. */
+typedef void size_store(void *context, const char *name, const char *record);
+
+/* Store each name that has changed since the last flush; or every name. */
+void sizes_flush(struct sizes *sizes, size_store *store, void *context);
+void sizes_store_all(const struct sizes *sizes, size_store *store, void *context);
 void sizes_free(struct sizes *sizes);

@@ -30,7 +30,10 @@ static void order_workers(struct watch *watch, const struct orders *orders, int6
             if (watch->workers[old].sighting != WORKER_UNSEEN &&
                 same_worker(&watch->workers[old].order, order))
                 workers[i] = watch->workers[old];
+        /* A new leader knows of no pool until the worker has answered it. */
+        bool has_pool = order->has_pool || workers[i].order.has_pool;
         workers[i].order = *order;
+        workers[i].order.has_pool = has_pool;
     }
     free(watch->workers);
     watch->workers = workers;
@@ -40,7 +43,7 @@ static void order_workers(struct watch *watch, const struct orders *orders, int6
 /* What a task has used at its last reading stays in the pool child, until a reading shows less. */
 static void leave_child(const struct watched_task *task)
 {
-    struct process *child = task->child;
+    struct proc *child = task->child;
     if (!child)
         return;
     if (task->figures.used_bytes > 2 * child->kept_bytes)
@@ -80,7 +83,7 @@ void watch_order(struct watch *watch, const struct orders *orders, int64_t now_m
     watch->ordered_ms = now_ms;
 }
 
-static bool could_be(const struct watched_worker *worker, const struct process *process)
+static bool could_be(const struct watched_worker *worker, const struct proc *process)
 {
     if (worker->order.pid != process->pid)
         return false;
@@ -92,7 +95,7 @@ static bool could_be(const struct watched_worker *worker, const struct process *
 
 /* Workers in containers of their own all have the same few pids. */
 static bool has_rival(const struct watch *watch, const struct watched_worker *worker,
-                      const struct process *process)
+                      const struct proc *process)
 {
     for (size_t i = 0; i < watch->worker_count; i++)
         if (&watch->workers[i] != worker && could_be(&watch->workers[i], process))
@@ -100,12 +103,11 @@ static bool has_rival(const struct watch *watch, const struct watched_worker *wo
     return false;
 }
 
-const struct process *watch_candidate(const struct watch *watch,
-                                      const struct watched_worker *worker)
+const struct proc *watch_candidate(const struct watch *watch, const struct watched_worker *worker)
 {
     if (worker->sighting != WORKER_UNSEEN)
         return NULL;
-    const struct process *process = census_find(&watch->census, worker->order.pid);
+    const struct proc *process = census_find(&watch->census, worker->order.pid);
     if (!process || !could_be(worker, process) || has_rival(watch, worker, process))
         return NULL;
     return process;
@@ -115,7 +117,7 @@ void watch_verify(struct watch *watch, struct watched_worker *worker,
                   const struct process_status *status, struct span cmdline,
                   const struct process_status *own)
 {
-    const struct process *process = watch_candidate(watch, worker);
+    const struct proc *process = watch_candidate(watch, worker);
     /* A nested process knows itself by another pid, so it did not report this one. */
     if (!process || status->nested || !kernel_runs_python(cmdline))
         return;
@@ -125,23 +127,23 @@ void watch_verify(struct watch *watch, struct watched_worker *worker,
                        own->effective_uid == status->effective_uid;
 }
 
-static struct process *main_process(const struct watch *watch, const struct watched_worker *worker)
+static struct proc *main_process(const struct watch *watch, const struct watched_worker *worker)
 {
-    struct process *process = census_find(&watch->census, worker->order.pid);
+    struct proc *process = census_find(&watch->census, worker->order.pid);
     return worker->sighting == WORKER_ALIVE && process && could_be(worker, process) ? process
                                                                                     : NULL;
 }
 
 static void link_worker(struct watch *watch, struct watched_worker *worker)
 {
-    struct process *main = main_process(watch, worker);
+    struct proc *main = main_process(watch, worker);
     if (main && has_rival(watch, worker, main)) {
         worker->sighting = WORKER_UNSEEN;
         return;
     }
     bool lingers = false;
     for (size_t i = 0; i < watch->census.count; i++) {
-        struct process *process = watch->census.items[i];
+        struct proc *process = watch->census.items[i];
         if (main && worker->order.has_pool && process->parent == main && process->forked) {
             process->root = process;
             process->is_pool_child = true;
@@ -155,9 +157,9 @@ static void link_worker(struct watch *watch, struct watched_worker *worker)
         worker->sighting = WORKER_GONE;
 }
 
-static void link_descendant(struct process *process)
+static void link_descendant(struct proc *process)
 {
-    const struct process *above = process;
+    const struct proc *above = process;
     for (int depth = 0; above && !above->root && depth < MAX_TREE_DEPTH; depth++)
         above = above->parent;
     process->root = above ? above->root : NULL;
@@ -165,9 +167,9 @@ static void link_descendant(struct process *process)
         process->parent->has_forks = true;
 }
 
-static struct process *verified_child(const struct watch *watch, const struct watched_task *task)
+static struct proc *verified_child(const struct watch *watch, const struct watched_task *task)
 {
-    struct process *child = census_find(&watch->census, task->order.pid);
+    struct proc *child = census_find(&watch->census, task->order.pid);
     if (!child || !child->is_pool_child ||
         (task->begun_ms && child->start_ms != task->child_start_ms))
         return NULL;
@@ -180,10 +182,14 @@ static struct process *verified_child(const struct watch *watch, const struct wa
 
 static void link_task(struct watch *watch, struct watched_task *task, int64_t now_ms)
 {
-    struct process *child = verified_child(watch, task);
-    task->child = child && !child->task ? child : NULL;
-    if (!task->child)
+    struct proc *child = verified_child(watch, task);
+    task->figures.child_died = task->begun_ms && !child;
+    task->child = NULL;
+    if (!child || (child->task && child->task->order.started_ms > task->order.started_ms))
         return;
+    if (child->task)
+        child->task->child = NULL;
+    task->child = child;
     child->task = task;
     if (task->begun_ms)
         return;
@@ -198,7 +204,7 @@ void watch_link(struct watch *watch, int64_t now_ms)
     struct census *census = &watch->census;
     census_sweep(census);
     for (size_t i = 0; i < census->count; i++) {
-        struct process *process = census->items[i];
+        struct proc *process = census->items[i];
         process->root = NULL;
         process->task = NULL;
         process->is_pool_child = process->has_forks = false;
@@ -208,7 +214,7 @@ void watch_link(struct watch *watch, int64_t now_ms)
             link_worker(watch, &watch->workers[i]);
     for (size_t i = 0; i < census->count; i++)
         link_descendant(census->items[i]);
-    for (size_t i = watch->task_count; i--;)
+    for (size_t i = 0; i < watch->task_count; i++)
         link_task(watch, &watch->tasks[i], now_ms);
 }
 
@@ -225,7 +231,7 @@ static void total_task(struct watched_task *task)
 /* With no pool, a worker's tasks cannot be told apart: only their sum shows, as its growth. */
 static void total_worker(struct watch *watch, struct watched_worker *worker)
 {
-    const struct process *main = main_process(watch, worker);
+    const struct proc *main = main_process(watch, worker);
     worker->grown_bytes = 0;
     if (!main || worker->order.has_pool)
         return;
@@ -249,7 +255,7 @@ void watch_total(struct watch *watch)
 
     watch->idle_bytes = 0;
     for (size_t i = 0; i < census->count; i++) {
-        struct process *process = census->items[i];
+        struct proc *process = census->items[i];
         process->kept_bytes = MIN(process->kept_bytes, process->tree_bytes);
         if (process->is_pool_child && !process->task)
             watch->idle_bytes += process->tree_bytes;

@@ -19,7 +19,7 @@ struct watched_worker {
 
 struct watched_task {
     struct ordered_task order;
-    struct process *child; /* verified; else NULL */
+    struct proc *child; /* verified; else NULL */
     int64_t child_start_ms;
     int64_t begun_ms;   /* when its pool child was first verified; 0 until then */
     int64_t base_bytes; /* what other tasks had left there */
@@ -42,8 +42,7 @@ struct watch {
 void watch_order(struct watch *watch, const struct orders *orders, int64_t now_ms);
 
 /* The process that could be an unseen worker, by its pid and age, or NULL. */
-const struct process *watch_candidate(const struct watch *watch,
-                                      const struct watched_worker *worker);
+const struct proc *watch_candidate(const struct watch *watch, const struct watched_worker *worker);
 
 /* Accept that candidate, if its status and command line agree. `own` is the agent's status. */
 void watch_verify(struct watch *watch, struct watched_worker *worker,

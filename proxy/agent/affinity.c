@@ -29,7 +29,7 @@ struct cores affinity_of(int64_t pid)
     return cores;
 }
 
-static void confine(struct process *process, struct cores home)
+static void confine(struct proc *process, struct cores home)
 {
     if (!cores_count(&home))
         return;
@@ -48,7 +48,7 @@ void affinity_prepare(struct watch *watch)
     if (!is_anything_reserved(watch))
         return;
     for (size_t i = 0; i < watch->census.count; i++) {
-        struct process *process = watch->census.items[i];
+        struct proc *process = watch->census.items[i];
         if (process->is_pool_child && !process->confinement)
             confine(process, affinity_of(process->pid));
     }
@@ -103,7 +103,7 @@ size_t affinity_apply(struct watch *watch, struct survey *survey, const struct c
     struct cores reserved = policy_reserved_cores(watch);
     size_t count = 0;
     for (size_t i = 0; i < watch->census.count; i++) {
-        struct process *process = watch->census.items[i];
+        struct proc *process = watch->census.items[i];
         /* Its own affinity may be inherited from a confined parent, so it takes the root's home. */
         if (!process->confinement && process->root && process->root->confinement)
             confine(process, process->root->confinement->home);
@@ -124,7 +124,7 @@ void affinity_release(struct watch *watch)
 {
     bool reserved = is_anything_reserved(watch);
     for (size_t i = 0; i < watch->census.count; i++) {
-        struct process *process = watch->census.items[i];
+        struct proc *process = watch->census.items[i];
         struct confinement *confinement = process->confinement;
         if (confinement && !(reserved && process->root) &&
             same_cores(&confinement->applied, &confinement->home)) {

@@ -3,6 +3,7 @@
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "lib/agent/kernel.h"
 #include "proxy/agent/files.h"
@@ -150,17 +151,18 @@ static unsigned node_of(unsigned cpu)
     return (unsigned)MIN(node, MAX_CORES - 1);
 }
 
-static int64_t own_cpu_quota(struct machine *machine)
+/* What `count` CPUs come to under this process's own quota. */
+static int64_t usable_cpu_millis(struct machine *machine, int64_t count)
 {
     char *dir = own_cgroup(machine, "cpu");
     if (!dir)
-        return 0;
+        return count * 1000;
     int64_t millis = kernel_cpu_quota(file_read(&machine->scratch, "%s/cpu.max", dir));
     int64_t period_us = read_number(machine, dir, "cpu.cfs_period_us");
     if (period_us)
         millis = read_number(machine, dir, "cpu.cfs_quota_us") * 1000 / period_us;
     free(dir);
-    return millis;
+    return millis ? MIN(millis, count * 1000) : count * 1000;
 }
 
 void machine_read_cpus(struct machine *machine, const struct cores *offered, struct report *report)
@@ -170,8 +172,21 @@ void machine_read_cpus(struct machine *machine, const struct cores *offered, str
             *ARRAY_PUSH(report->cpus, report->cpu_count) =
                 (struct host_cpu){ cpu, core_of(machine, cpu), node_of(cpu) };
     report->topology_digest = topology_digest(report->cpus, report->cpu_count);
-    report->cpu_millis = (int64_t)report->cpu_count * 1000;
-    int64_t quota_millis = own_cpu_quota(machine);
-    if (quota_millis)
-        report->cpu_millis = MIN(report->cpu_millis, quota_millis);
+    report->cpu_millis = usable_cpu_millis(machine, (int64_t)report->cpu_count);
+}
+
+bool machine_capacity(struct capacity *capacity)
+{
+    struct error ignored;
+    struct machine *machine = machine_open(NULL, &ignored);
+    if (!machine)
+        return false;
+    struct host_memory memory = { 0 };
+    machine_read_memory(machine, 0, &memory);
+    *capacity = (struct capacity){
+        .memory_bytes = memory.capacity_bytes,
+        .cpu_millis = usable_cpu_millis(machine, sysconf(_SC_NPROCESSORS_ONLN)),
+    };
+    machine_close(machine);
+    return true;
 }

@@ -12,5 +12,8 @@ void machine_close(struct machine *machine);
 
 void machine_read_memory(struct machine *machine, int64_t now_ms, struct host_memory *memory);
 
+/* The memory and CPUs that this process could use. False if /proc does not say. */
+bool machine_capacity(struct capacity *capacity);
+
 /* Set the report's CPUs, from those in `offered`. */
 void machine_read_cpus(struct machine *machine, const struct cores *offered, struct report *report);

@@ -265,7 +265,7 @@ size_t quotas_apply(struct quotas *quotas, struct watch *watch, struct survey *s
     dissolve_unwanted(quotas, watch);
     size_t count = 0;
     for (size_t i = 0; i < watch->census.count; i++) {
-        struct process *process = watch->census.items[i];
+        struct proc *process = watch->census.items[i];
         const struct watched_task *task = process->root ? process->root->task : NULL;
         if (!task || (!task->order.cpu_limit_millis && !task->order.cpu_weight))
             process->group_key = 0;

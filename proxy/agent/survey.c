@@ -91,7 +91,7 @@ static bool read_stat(struct survey *survey, int64_t pid, struct process_stat *s
     return true;
 }
 
-static struct process *look_at(struct survey *survey, int64_t pid)
+static struct proc *look_at(struct survey *survey, int64_t pid)
 {
     struct process_stat stat;
     int64_t start_ms = 0;
@@ -120,7 +120,7 @@ static void list_processes(struct survey *survey)
             continue;
         end_between(census, &at, previous, pid);
         previous = pid;
-        struct process *process = census_find(census, pid);
+        struct proc *process = census_find(census, pid);
         if (!process || process->inode != entry->d_ino)
             process = look_at(survey, pid);
         if (process)
@@ -167,7 +167,7 @@ static void check_worker(struct survey *survey, struct watched_worker *worker)
 
 /* A pool child that has outlived its worker may end unreaped; a task's fork may be about to run
  * another program, or be left by its parent. Neither would show in the list. */
-static bool may_change(const struct process *process)
+static bool may_change(const struct proc *process)
 {
     if (process->worker_pid)
         return !process->root;
@@ -194,7 +194,7 @@ static void examine_some(struct survey *survey)
     survey->credit_us = MIN(survey->credit_us + (now_ms - survey->credited_ms) * EXAMINE_US_PER_MS,
                             EXAMINE_BURST_US);
     survey->credited_ms = now_ms;
-    struct process *process;
+    struct proc *process;
     while (survey->credit_us > 0 &&
            (process = census_next_to_examine(&survey->watch->census, now_ms))) {
         int64_t before_us = clock_us(CLOCK_THREAD_CPUTIME_ID);
@@ -212,7 +212,7 @@ void survey_memory(struct survey *survey)
     struct census *census = &survey->watch->census;
     bool some_ended = false;
     for (size_t i = 0; i < census->count; i++) {
-        struct process *process = census->items[i];
+        struct proc *process = census->items[i];
         if (!process->root || process->ended)
             continue;
         int64_t resident = 0, anonymous = 0;
@@ -227,7 +227,7 @@ void survey_memory(struct survey *survey)
     watch_total(survey->watch);
 }
 
-bool survey_confirm(struct survey *survey, const struct process *process)
+bool survey_confirm(struct survey *survey, const struct proc *process)
 {
     struct process_stat stat;
     int64_t start_ms;
@@ -235,7 +235,7 @@ bool survey_confirm(struct survey *survey, const struct process *process)
 }
 
 /* A pidfd that is opened before the check cannot come to mean another process after it. */
-static bool kill_process(struct survey *survey, const struct process *process)
+static bool kill_process(struct survey *survey, const struct proc *process)
 {
     int pidfd = (int)syscall(SYS_pidfd_open, (pid_t)process->pid, 0);
     int cause = ESRCH;

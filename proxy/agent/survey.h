@@ -22,7 +22,7 @@ void survey_processes(struct survey *survey);
 void survey_memory(struct survey *survey);
 
 /* Whether the pid is still this process's. Ask just before touching it. */
-bool survey_confirm(struct survey *survey, const struct process *process);
+bool survey_confirm(struct survey *survey, const struct proc *process);
 
 /* SIGKILL a task's whole tree. False, with errno set, if its pool child could not be signalled. */
 bool survey_kill(struct survey *survey, const struct watched_task *task);

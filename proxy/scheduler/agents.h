@@ -10,10 +10,7 @@ struct agents;
 struct scheduler;
 struct host;
 struct lease;
-
-enum {
-    AGENTS_TICK_MS = 100
-};
+struct lease_end;
 
 struct agents *agents_open(struct scheduler *scheduler);
 void agents_close(struct agents *agents);
@@ -21,7 +18,10 @@ void agents_close(struct agents *agents);
 /* At the start of a term: one field of the ledger's hash `sizes`. */
 void agents_restore_size(struct agents *agents, struct span task_name, struct span record);
 
-/* Every AGENTS_TICK_MS. */
+/* Write every size, to refill a ledger. */
+void agents_store_all(struct agents *agents);
+
+/* Several times a second. */
 void agents_tick(struct agents *agents, int64_t now_ms);
 
 /* The channel to subscribe to, on the ledger's Redis, and a message from it. */
@@ -31,15 +31,15 @@ void agents_on_report(struct agents *agents, struct span message, int64_t now_ms
 /* The lease's task has started, or the pid of its pool child has become known. */
 void agents_on_lease_started(struct agents *agents, struct lease *lease);
 
-/* Before the lease is freed. `killed`: its task ended by SIGKILL or MemoryError. */
-void agents_on_lease_end(struct agents *agents, struct lease *lease, bool killed);
+/* Once the lease is no longer listed, and before it is freed. */
+void agents_on_lease_end(struct agents *agents, struct lease *lease, const struct lease_end *end);
 
 /* Before the host is freed. */
-void agents_on_host_removed(struct agents *agents, struct host *host);
+void agents_on_host_removed(struct host *host);
 
 /* The memory for a task whose rule says `memory = auto`; `start_bytes` until one has been measured.
  * Ask anew for every attempt, since a kill doubles it. */
 int64_t agents_learned_size(struct agents *agents, const char *task_name, int64_t start_bytes);
 
 /* Set "agent" (null if there is none) and "available" under "memory" in the host's stats. */
-void agents_add_stats(struct agents *agents, const struct host *host, json_t *stats);
+void agents_add_stats(const struct host *host, json_t *stats);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "lib/base/json.h"
+#include "proxy/agent/machine.h"
 #include "proxy/scheduler/agents.h"
 #include "proxy/scheduler/workers.h"
 
@@ -69,13 +70,9 @@ struct host *host_get(struct scheduler *scheduler, const char *name)
     host->placed = sched_host_add(scheduler->sched, name);
     map_put(&scheduler->hosts, name, host);
     read_file(scheduler, host);
-    if (is_this_machine(name)) {
-        struct capacity machine = {
-            .memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
-            .cpu_millis = sysconf(_SC_NPROCESSORS_ONLN) * 1000,
-        };
+    struct capacity machine;
+    if (is_this_machine(name) && machine_capacity(&machine))
         host_set_capacity(scheduler, host, CAPACITY_MACHINE, &machine);
-    }
     apply_gate(scheduler, host);
     return host;
 }
@@ -158,7 +155,7 @@ void hosts_remove_unused(struct scheduler *scheduler)
             continue;
         if (host->draining)
             host_set_draining(scheduler, host, false);
-        agents_on_host_removed(scheduler->agents, host);
+        agents_on_host_removed(host);
         sched_host_remove(scheduler->sched, host->placed);
         host_free(map_remove(&scheduler->hosts, at.key));
     }

@@ -199,7 +199,7 @@ void leases_on_ended(void *context, struct lease *lease, const struct lease_end 
     log_write(end->outcome == OUTCOME_LOST ? LOG_LEVEL_WARNING : LOG_LEVEL_DEBUG,
               "task %s (%s) on %s %s", lease->id, lease->name, lease->worker->name,
               outcome_name(end->outcome));
-    agents_on_lease_end(scheduler->agents, lease, end->killed);
+    agents_on_lease_end(scheduler->agents, lease, end);
     sched_release(scheduler->sched, charge->placed, end->runtime_ms);
     scheduler_store(scheduler, "leases", field_of(lease), NULL);
     remember(scheduler, lease, end->outcome, now_ms);

@@ -19,6 +19,7 @@ struct charge {
     /* The agents' findings. */
     int64_t peak_bytes;
     bool agent_killed;
+    bool child_died;
 };
 
 static inline struct charge *charge_of(const struct lease *lease)

@@ -135,6 +135,7 @@ void recover_store_all(void *context)
     history_store_all(&scheduler->history);
     directives_store_all(&scheduler->directives);
     hosts_store_all(scheduler);
+    agents_store_all(scheduler->agents);
     reservations_store_all(scheduler);
     autoscale_store_all(scheduler->autoscaler);
     if (scheduler->fleet->bypass)

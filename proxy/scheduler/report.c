@@ -90,7 +90,7 @@ static json_t *report_host(struct scheduler *scheduler, const struct host *host)
         thousandths_or_null(view.cpu_capacity_millis), "reserved",
         json_thousandths(view.cpu_reserved_millis));
     add_host_details(scheduler, host, &view, stats);
-    agents_add_stats(scheduler->agents, host, stats);
+    agents_add_stats(host, stats);
     return stats;
 }
 

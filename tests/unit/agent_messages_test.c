@@ -54,7 +54,7 @@ START_TEST(a_report_arrives_whole_and_may_be_cut_anywhere)
 {
     struct host_cpu cpus[] = { { 0, 0, 0 }, { 5, 1, 1 } };
     struct reported_worker worker = { 7, WORKER_GONE, true, 40 };
-    struct reported_task task = { 9, 100, 200, 300, 400 };
+    struct reported_task task = { 9, 100, 200, 300, 400, true };
     struct report sent = { "alpha",
                            1,
                            2,
@@ -98,7 +98,7 @@ static const char *const bad_reports[][2] = {
     { HEAD "cpu\t1024\t0\t0", "\"cpu\" line" },
     { HEAD "cpu\t1\t0\t0\ncpu\t1\t0\t0", "\"cpu\" line" },
     { HEAD "worker\t1\t3\t0\t0", "\"worker\" line" },
-    { HEAD "task\t1\t999999999999999999\t0\t0\t0", "\"task\" line" },
+    { HEAD "task\t1\t999999999999999999\t0\t0\t0\t0", "\"task\" line" },
 };
 
 START_TEST(a_bad_report_is_refused)

@@ -46,7 +46,7 @@ START_TEST(each_kill_doubles_up_to_the_largest_host)
     run(3 * GIB, GIB, true);
     ck_assert_int_eq(next(), 12 * GIB);
     ck_assert_int_eq(sizes_next(&sizes, "render", GIB, 8 * GIB), 8 * GIB);
-    ck_assert_int_eq(sizes_next(&sizes, "render", GIB, 512 * MIB), GIB);
+    ck_assert_int_eq(sizes_next(&sizes, "render", GIB, 512 * MIB), 3 * GIB);
     sizes_free(&sizes);
 }
 

@@ -22,7 +22,7 @@ static struct ordered_task tasks[2];
 static struct process_status worker_status;
 static const char *cmdline;
 
-static struct process *spawn(int64_t pid, int64_t parent_pid, int64_t start_ms, bool forked)
+static struct proc *spawn(int64_t pid, int64_t parent_pid, int64_t start_ms, bool forked)
 {
     struct process_stat stat = { .parent_pid = parent_pid, .forked = forked };
     return census_note(&watch.census, pid, &stat, start_ms);
@@ -34,7 +34,7 @@ static void end(int64_t pid)
     watch_link(&watch, NOW_MS);
 }
 
-static struct process *find(int64_t pid)
+static struct proc *find(int64_t pid)
 {
     return census_find(&watch.census, pid);
 }
@@ -133,6 +133,17 @@ START_TEST(a_task_is_only_ever_a_pool_child_of_its_worker)
     spawn(OTHER_CHILD, MAIN, NOW_MS, true);
     watch_link(&watch, NOW_MS);
     ck_assert(!watch.tasks[1].child);
+}
+
+START_TEST(a_pool_child_belongs_to_the_task_that_started_last)
+{
+    tasks[1].pid = CHILD;
+    tasks[_i].started_ms = 1;
+    order(1, 2);
+    ck_assert(watch.tasks[_i].child == find(CHILD) && !watch.tasks[!_i].child);
+    ck_assert(!watch.tasks[0].figures.child_died && !watch.tasks[1].figures.child_died);
+    end(CHILD);
+    ck_assert(watch.tasks[_i].figures.child_died);
 }
 
 START_TEST(a_tree_counts_shared_pages_once)
@@ -264,6 +275,7 @@ void unit_add_tests(TCase *tests)
     tcase_add_test(tests, a_worker_is_gone_once_its_pool_has_gone_too);
     tcase_add_test(tests, another_users_worker_is_out_of_reach);
     tcase_add_loop_test(tests, a_task_is_only_ever_a_pool_child_of_its_worker, 0, 4);
+    tcase_add_loop_test(tests, a_pool_child_belongs_to_the_task_that_started_last, 0, 2);
     tcase_add_test(tests, a_tree_counts_shared_pages_once);
     tcase_add_loop_test(tests, what_a_task_leaves_is_idle_and_no_part_of_another_kinds_peak, 0, 2);
     tcase_add_test(tests, a_worker_with_no_pool_reports_its_growth);
