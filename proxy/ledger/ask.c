@@ -22,7 +22,7 @@ struct ask {
     struct ledger_name channel, answers_key;
     int64_t began_ms;
     size_t expected; /* 0 until the question has been published */
-    ask_done *done;  /* NULL once cancelled */
+    ask_done *done;  /* NULL once abandoned */
     void *context;
 };
 
@@ -37,7 +37,7 @@ static void finish(struct ask *ask, const json_t *answers, const char *why)
 
 static bool finish_on_failure(struct ask *ask, const struct reply *reply)
 {
-    if (reply && !reply_error(reply) && ask->done)
+    if (reply && !reply_error(reply))
         return false;
     finish(ask, NULL, reply ? reply_error(reply) : "the link to the ledger's Redis was lost");
     return true;
@@ -113,11 +113,10 @@ struct ask *ask_start(struct loop *loop, struct redis *redis, const struct confi
     return ask;
 }
 
-void ask_cancel(struct ask *ask)
+void ask_abandon(struct ask *ask)
 {
     ask->done = NULL;
-    if (timer_is_set(ask->timer))
-        finish(ask, NULL, NULL);
+    finish(ask, NULL, NULL);
 }
 
 void ask_answer(struct redis *redis, const struct config *config, const json_t *question,

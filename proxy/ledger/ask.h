@@ -23,8 +23,8 @@ enum ask_whom {
 struct ask *ask_start(struct loop *loop, struct redis *redis, const struct config *config,
                       enum ask_whom whom, json_t *question, ask_done *done, void *context);
 
-/* Only before `done`, which is then not called. The loop must run on, to free it. */
-void ask_cancel(struct ask *ask);
+/* Free an ask whose `redis` was closed before `done`, which is then never called. */
+void ask_abandon(struct ask *ask);
 
 /* `answer` is handed over. */
 void ask_answer(struct redis *redis, const struct config *config, const json_t *question,

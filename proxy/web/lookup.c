@@ -66,6 +66,6 @@ void lookup_serve(struct web *web, struct evhttp_request *request)
 void lookup_close(struct lookup *lookup)
 {
     if (lookup->ask)
-        ask_cancel(lookup->ask);
+        ask_abandon(lookup->ask);
     feed_close(&lookup->feed);
 }

@@ -53,13 +53,18 @@ static bool fetch_stats(struct feed *feed)
     return read_stats(feed->context, "GET", on_stats, feed);
 }
 
+static bool reaches_broker(const struct web *web)
+{
+    return web->pulse ? pulse_is_up(web->pulse) : redis_is_up(web->redis);
+}
+
 static void on_metrics(void *context, const struct reply *reply)
 {
     struct feed *feed = context;
     const struct web *web = feed->context;
     struct buf text = { 0 };
     json_t *stats = json_of(reply);
-    metrics_write(stats, !failure_of(reply), !web->broker_unreachable, &text);
+    metrics_write(stats, !failure_of(reply), reaches_broker(web), &text);
     feed_deliver(feed, HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", buf_span(&text));
     json_decref(stats);
     buf_free(&text);
@@ -77,7 +82,7 @@ static void on_ready(void *context, const struct reply *reply)
     const char *problem = NULL;
     if (failure_of(reply))
         problem = NO_LEDGER "\n";
-    else if (web->broker_unreachable)
+    else if (!reaches_broker(web))
         problem = "cannot reach the broker\n";
     else if (reply_int(reply) == 0)
         problem = NO_SCHEDULER "\n";

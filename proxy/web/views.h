@@ -4,6 +4,7 @@
 #include "lib/stats/history.h"
 #include "proxy/net/redis.h"
 #include "proxy/web/feed.h"
+#include "proxy/web/pulse.h"
 #include "proxy/web/web.h"
 
 enum view {
@@ -31,10 +32,10 @@ struct web {
     struct loop *loop;
     struct config names; /* only what names the ledger's keys and channels */
     struct redis *redis;
+    struct pulse *pulse; /* NULL where the ledger is in the broker */
     struct server *server;
     struct timer *recorder;
     bool recording;
-    bool broker_unreachable;
     struct feed feeds[VIEWS];
     struct lookup lookups[MAX_LOOKUPS];
 };
@@ -48,6 +49,8 @@ struct feed *views_find(struct web *web, const char *path);
 
 /* Answer with what the leader says of the task whose id is in the query. */
 void lookup_serve(struct web *web, struct evhttp_request *request);
+
+/* Once web->redis is closed. */
 void lookup_close(struct lookup *lookup);
 
 /* Answer with one of the page's files, if there is one at `path`. */

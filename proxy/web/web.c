@@ -30,7 +30,9 @@ struct web *web_open(struct loop *loop, const struct config *config, struct erro
     web->names.state.database = config->state.database;
     views_open(web);
     web->redis = redis_open(loop, &config->state, &no_handlers, web, err);
-    if (web->redis)
+    if (web->redis && config_is_amqp(config))
+        web->pulse = pulse_open(loop, &config->broker, err);
+    if (web->redis && (web->pulse || !config_is_amqp(config)))
         web->server = server_open(loop, &config->http, route, web, err);
     if (web->server)
         return web;
@@ -42,17 +44,13 @@ void web_close(struct web *web)
 {
     if (!web)
         return;
+    redis_close(web->redis);
     for (size_t i = 0; i < MAX_LOOKUPS; i++)
         lookup_close(&web->lookups[i]);
     views_close(web);
     if (web->server)
         server_close(web->server);
-    redis_close(web->redis);
+    pulse_close(web->pulse);
     free(web->names.state_prefix);
     free(web);
-}
-
-void web_set_broker_reachable(struct web *web, bool reachable)
-{
-    web->broker_unreachable = !reachable;
 }

@@ -13,6 +13,3 @@ struct web *web_open(struct loop *loop, const struct config *config, struct erro
 
 /* NULL is allowed. */
 void web_close(struct web *web);
-
-/* For /readyz and /metrics. Until this is called, the broker counts as reachable. */
-void web_set_broker_reachable(struct web *web, bool reachable);

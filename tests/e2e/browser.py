@@ -53,12 +53,14 @@ class Browser(Process):
         assert "error" not in message, message
         return message["result"]
 
+    def start(self):
+        super().start()
+        target = self.call("Target.createTarget", url="about:blank")
+        self._session = self.call("Target.attachToTarget", flatten=True, **target)
+        for domain in "Runtime", "Log", "Network":
+            self.call(f"{domain}.enable")
+
     def visit(self, url):
-        if not self._session:
-            target = self.call("Target.createTarget", url="about:blank")
-            self._session = self.call("Target.attachToTarget", flatten=True, **target)
-            for domain in "Runtime", "Log", "Network":
-                self.call(f"{domain}.enable")
         self.call("Page.navigate", url=url)
 
     def be(self, width, height=900, scheme="light"):

@@ -129,7 +129,8 @@ def test_readiness_follows_the_scheduler_and_the_ledger(bare_site):
 @pytest.mark.only("rabbitmq")
 def test_readiness_follows_a_broker_that_is_not_the_ledger(site):
     relay = site.relay(site.broker.port)
-    web = Web(site, proxy={"broker": site.broker.url_at(relay.port)})
+    site.headroom(args=["--only", "scheduler"])
+    web = Web(site, args=["--only", "door"], proxy={"broker": site.broker.url_at(relay.port)})
     web.wait("/readyz", 200)
     relay.cut()
     web.wait("/readyz", 503, "cannot reach the broker")

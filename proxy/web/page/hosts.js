@@ -77,6 +77,7 @@ function facts(host) {
     ...Object.entries(host.resources ?? {}).map(
       ([name, { reserved, capacity }]) => `${reserved} of ${capacity} ${name}`),
     measured === null ? "no agent" : `${size(measured)} measured`,
+    host.agent?.idle > 0 && `${size(host.agent.idle)} kept by idle processes`,
   ].filter(Boolean).join(" · ");
 }
 
