@@ -1,0 +1,255 @@
+#include "tests/unit/fleet_rig.h"
+#include "tests/unit/unit.h"
+
+static struct rig the_rig, *const rig = &the_rig;
+
+static void start(void)
+{
+    rig_start(rig, false);
+}
+
+static void stop(void)
+{
+    rig_stop(rig);
+}
+
+static void become_rabbitmq(void)
+{
+    rig->fleet->requeues_in_place = true;
+}
+
+START_TEST(an_end_event_ends_the_lease)
+{
+    rig_start_task(rig, "a");
+    rig_run(rig, 600000);
+    rig_expect(rig, "");
+    rig_tell(rig, EVENT_TASK_SUCCEEDED, .id = "a");
+    rig_tell(rig, EVENT_TASK_SUCCEEDED, .id = "a");
+    rig_expect(rig, "a succeeded\n");
+}
+
+START_TEST(late_events_of_an_earlier_attempt_do_not_end_the_next)
+{
+    rig_admit(rig, "a", 1);
+    rig_tell(rig, EVENT_TASK_STARTED, .id = "a");
+    rig_tell(rig, EVENT_TASK_RETRIED, .id = "a");
+    rig_expect(rig, "");
+
+    rig_tell(rig, EVENT_TASK_RECEIVED, .id = "a", .retries = 0);
+    rig_tell(rig, EVENT_TASK_RETRIED, .id = "a");
+    rig_expect(rig, "a is charged\na asked for a retry\n");
+    ck_assert_int_eq(fleet_lease(rig->fleet, "a")->retries, 1);
+}
+
+START_TEST(endings_that_have_no_receipt_before_them)
+{
+    rig_admit(rig, "a", 0);
+    rig_admit(rig, "b", 0);
+    rig_tell(rig, EVENT_TASK_REVOKED, .id = "a");
+    rig_tell(rig, EVENT_TASK_FAILED, .id = "b", .unregistered = true);
+    rig_expect(rig, "a was revoked\nb failed\n");
+}
+
+START_TEST(a_silent_ending_is_found_by_asking_twice)
+{
+    struct lease *lease = rig_start_task(rig, "a");
+    rig->active = NULL;
+    while (!lease->misses)
+        rig_run(rig, FLEET_TICK_MS);
+    rig->active = "a";
+    rig_run(rig, 5000);
+    rig_expect(rig, "");
+
+    rig->active = NULL;
+    rig_run(rig, 3000);
+    rig_expect(rig, "a ended with no event\n");
+}
+
+START_TEST(a_message_that_stays_in_its_host_queue_is_taken_back)
+{
+    rig_admit(rig, "a", 0);
+    rig->queued = 1;
+    rig_run(rig, 4000);
+    rig_expect(rig, "");
+    rig_run(rig, 2000);
+    rig_expect(rig, "a never reached its worker\n");
+}
+
+START_TEST(a_task_may_be_waiting_out_a_rate_limit)
+{
+    rig->rate_limit = "2/m";
+    rig_admit(rig, "a", 0);
+    rig_tell(rig, EVENT_TASK_RECEIVED, .id = "a");
+    rig_run(rig, 30000);
+    rig_expect(rig, "");
+    rig_run(rig, 6000);
+    rig_expect(rig, "a ended with no event\n");
+}
+
+START_TEST(silence_stops_placement_and_frees_nothing_until_lost_after)
+{
+    rig_start_task(rig, "a");
+    rig->silent = true;
+    rig_run(rig, SILENCE_MS + 200);
+    ck_assert(!rig_worker(rig)->open);
+    rig_run(rig, 45000);
+    rig_expect(rig, "");
+    rig_run(rig, 10000);
+    rig_expect(rig, "a was lost with its worker\nretire celery\n");
+    ck_assert_ptr_null(rig_worker(rig));
+}
+
+START_TEST(a_worker_that_comes_back_keeps_its_leases)
+{
+    rig_start_task(rig, "a");
+    rig->silent = true;
+    rig_run(rig, 50000);
+    rig->silent = false;
+    rig_run(rig, 100000);
+    ck_assert(rig_worker(rig)->open);
+}
+
+START_TEST(silence_does_not_count_while_an_agent_sees_it_or_we_are_deaf)
+{
+    rig_start_task(rig, "a");
+    rig->silent = true;
+    for (int i = 0; i < 200; i++) {
+        if (i < 100)
+            fleet_process_alive(LIST_FIRST(&rig_worker(rig)->processes), rig->now_ms);
+        else
+            rig->fleet->deaf_ms = rig->now_ms;
+        rig_run(rig, 1000);
+    }
+    rig_expect(rig, "");
+    ck_assert_uint_eq(fleet_forget(rig->fleet, rig_worker(rig)), 1);
+    rig_expect(rig, "a was lost with its worker\n");
+}
+
+/* In a container the new process has the same pid. */
+static const int64_t next_pids[] = { 200, 100 };
+
+START_TEST(a_name_that_is_back_in_a_new_process_frees_the_old_ones_leases)
+{
+    rig_start_task(rig, "a");
+    rig_restart(rig, next_pids[_i]);
+    rig_run(rig, 1000);
+    rig_expect(rig, "add_consumer " HOST_QUEUE "\n");
+    ck_assert(rig_worker(rig)->open);
+    rig_run(rig, 7000);
+    rig_expect(rig, "a was lost with its worker\n");
+}
+
+START_TEST(a_warm_shutdown_outlasts_its_successors_arrival)
+{
+    rig_start_task(rig, "a");
+    rig_tell(rig, EVENT_WORKER_OFFLINE);
+    ck_assert(!rig_worker(rig)->open);
+    rig_restart(rig, next_pids[_i]);
+    rig_run(rig, 50000);
+    rig_expect(rig, "add_consumer " HOST_QUEUE "\n");
+    ck_assert(rig_worker(rig)->open);
+    rig_tell(rig, EVENT_TASK_SUCCEEDED, .id = "a", .pid = 100);
+    rig_expect(rig, "a succeeded\n");
+}
+
+START_TEST(a_reconnect_is_no_shutdown)
+{
+    rig_start_task(rig, "a");
+    rig_tell(rig, EVENT_WORKER_OFFLINE);
+    rig_run(rig, 100);
+    rig_tell(rig, EVENT_WORKER_ONLINE);
+    fleet_message_returned(rig->fleet, "a", NULL, true);
+    rig_run(rig, 100000);
+    ck_assert(rig_worker(rig)->open);
+}
+
+START_TEST(what_a_departed_worker_restores_unstarted_is_free)
+{
+    rig_admit(rig, "a", 0);
+    rig_tell(rig, EVENT_WORKER_OFFLINE);
+    rig->silent = true;
+    fleet_message_returned(rig->fleet, "a", NULL, true);
+    rig_expect(rig, "");
+    rig_run(rig, 3100);
+    fleet_message_returned(rig->fleet, "a", NULL, true);
+    rig_expect(rig, "a never reached its worker\n");
+}
+
+START_TEST(on_rabbitmq_a_requeue_is_no_end)
+{
+    become_rabbitmq();
+    struct lease *lease = rig_start_task(rig, "a");
+    rig_tell(rig, EVENT_TASK_REJECTED, .id = "a", .requeue = true);
+    rig_tell(rig, EVENT_TASK_RECEIVED, .id = "a");
+    ck_assert_uint_eq(lease->requeues, 1);
+    rig_tell(rig, EVENT_TASK_SUCCEEDED, .id = "a");
+    rig_expect(rig, "a succeeded\n");
+}
+
+START_TEST(on_rabbitmq_a_lost_workers_queue_stays_an_hour)
+{
+    become_rabbitmq();
+    rig_start_task(rig, "a");
+    rig->silent = true;
+    rig_run(rig, 3600000);
+    rig_expect(rig, "a was lost with its worker\n");
+    rig_run(rig, 70000);
+    rig_expect(rig, "retire celery\n");
+}
+
+START_TEST(a_second_delivery_of_a_running_task_is_charged_too)
+{
+    rig_start_task(rig, "a");
+    rig_tell(rig, EVENT_TASK_RECEIVED, .id = "a");
+    rig_expect(rig, "a is charged\n");
+    rig_tell(rig, EVENT_TASK_SUCCEEDED, .id = "a");
+    rig_expect(rig, "a succeeded\n");
+    ck_assert_uint_eq(rig->fleet->lease_count, 1);
+}
+
+START_TEST(a_direct_worker_is_taken_off_the_original_until_a_bypass)
+{
+    rig->broker_port = 6379;
+    rig->active = "stray";
+    rig_tell(rig, EVENT_WORKER_ONLINE);
+    rig_run(rig, 30000);
+    rig_expect(rig, "cancel_consumer celery\nstray is charged\n");
+    ck_assert_ptr_nonnull(worker_route(rig->fleet, rig_worker(rig), "celery"));
+
+    fleet_set_bypass(rig->fleet, true);
+    ck_assert(!worker_is_released(rig->fleet, rig_worker(rig)));
+    rig_run(rig, 30000);
+    rig_expect(rig, "add_consumer celery\ncancel_consumer " HOST_QUEUE "\n");
+    ck_assert(worker_is_released(rig->fleet, rig_worker(rig)));
+}
+
+START_TEST(an_operators_cancel_consumer_counts)
+{
+    rig->reads_original = false;
+    rig_run(rig, 15000);
+    rig_expect(rig, "cancel_consumer " HOST_QUEUE "\nretire celery\n");
+}
+
+void unit_add_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, start, stop);
+    tcase_add_test(tests, an_end_event_ends_the_lease);
+    tcase_add_test(tests, late_events_of_an_earlier_attempt_do_not_end_the_next);
+    tcase_add_test(tests, endings_that_have_no_receipt_before_them);
+    tcase_add_test(tests, a_silent_ending_is_found_by_asking_twice);
+    tcase_add_test(tests, a_message_that_stays_in_its_host_queue_is_taken_back);
+    tcase_add_test(tests, a_task_may_be_waiting_out_a_rate_limit);
+    tcase_add_test(tests, silence_stops_placement_and_frees_nothing_until_lost_after);
+    tcase_add_test(tests, a_worker_that_comes_back_keeps_its_leases);
+    tcase_add_test(tests, silence_does_not_count_while_an_agent_sees_it_or_we_are_deaf);
+    tcase_add_loop_test(tests, a_name_that_is_back_in_a_new_process_frees_the_old_ones_leases, 0,
+                        2);
+    tcase_add_loop_test(tests, a_warm_shutdown_outlasts_its_successors_arrival, 0, 2);
+    tcase_add_test(tests, a_reconnect_is_no_shutdown);
+    tcase_add_test(tests, what_a_departed_worker_restores_unstarted_is_free);
+    tcase_add_test(tests, on_rabbitmq_a_requeue_is_no_end);
+    tcase_add_test(tests, on_rabbitmq_a_lost_workers_queue_stays_an_hour);
+    tcase_add_test(tests, a_second_delivery_of_a_running_task_is_charged_too);
+    tcase_add_test(tests, a_direct_worker_is_taken_off_the_original_until_a_bypass);
+    tcase_add_test(tests, an_operators_cancel_consumer_counts);
+}

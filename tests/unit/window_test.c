@@ -1,0 +1,114 @@
+/* A window against a model of a hold queue, whose answers come late and which may be purged. */
+#include <stdio.h>
+
+#include "lib/base/buf.h"
+#include "lib/intake/window.h"
+#include "tests/unit/unit.h"
+
+/* Tickets are numbers. The queue holds those from `first` to before `end`. */
+struct model {
+    struct window window;
+    int64_t first, end;
+    int64_t seen_first, seen_end; /* when the look under way was asked for */
+    size_t seen_count;
+    bool purged; /* and the window has not found out yet */
+};
+
+static int64_t head_of(const struct model *model)
+{
+    int64_t number = -1;
+    span_to_int(span_of(window_head(&model->window)->ticket), &number);
+    return number;
+}
+
+static void take_in(struct model *model)
+{
+    struct buf text = { 0 };
+    int64_t count = 1 + (int64_t)unit_random(10), direct = 0;
+    for (int64_t i = 0; i < count; i++) {
+        buf_truncate(&text, 0);
+        buf_add_int(&text, model->end + i);
+        window_offer(&model->window, buf_span(&text), model);
+    }
+    while (window_head(&model->window) && window_head(&model->window)->in_hand && unit_random(3)) {
+        ck_assert_int_eq(model->first, model->end + direct++);
+        model->first++;
+        window_pop(&model->window);
+    }
+    for (int64_t i = direct; i < count; i++)
+        window_filed(&model->window);
+    model->end += count;
+    window_settle(&model->window);
+    buf_free(&text);
+}
+
+static void dispatch(struct model *model)
+{
+    if (!window_head(&model->window))
+        return;
+    bool hit = model->first < model->end && head_of(model) == model->first;
+    ck_assert(hit || model->purged);
+    window_pop(&model->window);
+    if (hit)
+        model->first++;
+    else
+        window_spoil(&model->window);
+}
+
+static void look(struct model *model)
+{
+    if (!model->window.peeking) {
+        model->seen_count = window_wants(&model->window);
+        model->seen_first = model->first;
+        model->seen_end = model->end;
+        window_peeking(&model->window);
+        return;
+    }
+    char texts[WINDOW_MOST][24];
+    struct span tickets[WINDOW_MOST];
+    size_t count = MIN(model->seen_count, (size_t)(model->seen_end - model->seen_first));
+    for (size_t i = 0; i < count; i++) {
+        (void)snprintf(texts[i], sizeof texts[i], "%lld",
+                       (long long)model->seen_first + (long long)i);
+        tickets[i] = span_of(texts[i]);
+    }
+    window_peeked(&model->window, model->seen_end - model->seen_first, tickets, count);
+}
+
+static void catch_up(struct model *model)
+{
+    for (int i = 0; i < 6 || model->window.peeking; i++)
+        look(model);
+    model->purged = false;
+    ck_assert_int_eq(model->window.length, model->end - model->first);
+    if (model->first < model->end)
+        ck_assert_int_eq(head_of(model), model->first);
+}
+
+START_TEST(it_follows_the_queue_in_bounded_memory)
+{
+    struct model model = { 0 };
+    for (int step = 0; step < 200000; step++) {
+        uint64_t choice = unit_random(200);
+        if (choice == 0) {
+            model.first = model.end;
+            model.purged = true;
+        } else if (choice < 5) {
+            catch_up(&model);
+        } else if (choice < 25) {
+            take_in(&model);
+        } else if (choice < 70) {
+            look(&model);
+        } else {
+            dispatch(&model);
+        }
+        ck_assert(model.purged || model.window.length == model.end - model.first);
+        ck_assert_uint_le(model.window.end - model.window.first, WINDOW_MOST);
+    }
+    window_free(&model.window);
+}
+
+void unit_add_tests(TCase *tests)
+{
+    tcase_add_test(tests, it_follows_the_queue_in_bounded_memory);
+}
