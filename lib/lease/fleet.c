@@ -46,6 +46,9 @@ void fleet_set_bypass(struct fleet *fleet, bool on)
     fleet->bypass = on;
     for (struct map_walk at = map_walk(&fleet->workers); map_next(&at);) {
         struct worker *worker = at.value;
+        if (on)
+            routes_release(fleet, worker);
+
         /* What a worker has prefetched during a bypass is not charged yet. */
         worker_doubt(fleet, worker, INTRODUCTION);
         fleet->actions.worker_changed(fleet->context, worker);

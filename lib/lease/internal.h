@@ -59,6 +59,9 @@ void route_take_back(struct fleet *fleet, struct route *route);
 
 /* Returns true if the worker's queues are as they should be. */
 bool routes_on_queues(struct fleet *fleet, struct worker *worker, const json_t *reply);
+
+/* Give back the original queues without waiting to read them: a busy solo worker obeys later. */
+void routes_release(struct fleet *fleet, struct worker *worker);
 void routes_tick(struct fleet *fleet, struct worker *worker);
 
 /* lease.c */

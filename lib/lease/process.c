@@ -83,6 +83,7 @@ static struct process *arrive(struct fleet *fleet, struct worker *worker, int64_
 
     process = process_add(fleet, worker, pid);
     worker->new_process = true;
+    worker->events_on = false;
     worker_doubt(fleet, worker, INTRODUCTION);
     fleet->actions.worker_changed(fleet->context, worker);
     return process;

@@ -160,9 +160,12 @@ void rounds_tick(struct fleet *fleet)
 static void on_queues(struct fleet *fleet, struct worker *worker, const json_t *reply)
 {
     bool settled = routes_on_queues(fleet, worker, reply);
-    if (!LIST_EMPTY(&worker->routes) &&
-        (worker->new_process || worker->unknown & QUESTION(ASK_ACTIVE)))
+    if (!LIST_EMPTY(&worker->routes) && !worker->events_on) {
+        /* What it takes before its events are on can be found only by asking. */
         worker_tell(fleet, worker, "enable_events", NULL);
+        worker->events_on = true;
+        worker->wanted |= INTRODUCTION;
+    }
     worker->new_process = false;
 
     /* Read again at once after telling it something, and less often if that does not help. */

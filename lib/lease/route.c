@@ -120,6 +120,14 @@ static void tell_queue(struct fleet *fleet, struct route *route, const char *met
     worker_tell(fleet, route->worker, method, json_pack("{ss}", "queue", queue));
 }
 
+void routes_release(struct fleet *fleet, struct worker *worker)
+{
+    struct route *route;
+    LIST_FOREACH (route, &worker->routes, link)
+        if (route->cancelled)
+            tell_queue(fleet, route, "add_consumer", route->queue);
+}
+
 /* A host queue that the ledger has forgotten still says, in its name, which queue it is for. */
 static struct route *recognise(struct fleet *fleet, struct worker *worker, const char *host_queue)
 {

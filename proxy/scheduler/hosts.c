@@ -116,9 +116,8 @@ void hosts_open_when_known(struct scheduler *scheduler, int64_t now_ms)
         return;
     for (struct map_walk at = map_walk(&scheduler->fleet->workers); map_next(&at);) {
         const struct worker *worker = at.value;
-        if (age_ms < ANSWER_MS && worker->unknown && worker_is_responsive(scheduler->fleet, worker))
-            return;
-        if (age_ms < ANSWER_MS && worker->unknown && worker->answers)
+        bool expected = worker->answers || worker_is_responsive(scheduler->fleet, worker);
+        if (age_ms < ANSWER_MS && expected && worker->unknown)
             return;
     }
     scheduler->hosts_open = true;

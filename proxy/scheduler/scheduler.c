@@ -122,7 +122,7 @@ void scheduler_start_if_ready(struct scheduler *scheduler)
              map_count(&scheduler->fleet->workers), scheduler->fleet->lease_count);
     scheduler->started = true;
     scheduler->began_ms = scheduler->bypass_changed_ms = scheduler->fleet->deaf_ms = clock_now_ms();
-    scheduler->fleet->bypass = scheduler->setup.bypass;
+    fleet_set_bypass(scheduler->fleet, scheduler->setup.bypass);
     scheduler->broker->ops->sweep(scheduler->broker, !scheduler->setup.bypass);
     queues_watch(scheduler);
     fleet_tick(scheduler->fleet, scheduler->began_ms);
