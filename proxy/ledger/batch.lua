@@ -1,15 +1,23 @@
 -- Runs a leader's commands, if it still leads.
--- KEYS[1] is the lock. ARGV is the token and the lock's time, then for each command its number of
--- words (negative if its result is wanted) and the words.
+-- KEYS[1] is the lock. ARGV is the token, the lock's time, and whether the commands need Redis to
+-- have room; then for each command its number of words (negative if its result is wanted) and the
+-- words. Returns whether Redis is full, and then the results.
 --
 -- A command that is a function in `ops` gets the indexes of its first and last argument. It
 -- returns its result, and may add how many of the following commands to skip.
+local full = 0
 if ARGV[1] ~= '' then
     if redis.call('GET', KEYS[1]) ~= ARGV[1] then
         return redis.error_reply('the lock has passed to another scheduler, or has been deleted')
     end
-    -- A script that has written once may go on when Redis is full, and only we can empty it.
-    redis.call('PEXPIRE', KEYS[1], ARGV[2])
+    local refusal = redis.pcall('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]).err
+    if refusal and (ARGV[3] == 'needs room' or not string.find(refusal, 'OOM')) then
+        return redis.error_reply(refusal)
+    elseif refusal then
+        -- This write takes no memory, and a script that has written once may go on.
+        redis.call('PEXPIRE', KEYS[1], ARGV[2])
+        full = 1
+    end
 end
 
 -- find COUNT KEY... FIELD...: the key and value of each of the fields in each of the hashes.
@@ -25,7 +33,7 @@ function ops.find(first, last)
     return found
 end
 
-local results, at, last, skip = {}, 3, #ARGV, 0
+local results, at, last, skip = { full }, 4, #ARGV, 0
 while at <= last do
     local count = tonumber(ARGV[at])
     local stop = at + math.abs(count)

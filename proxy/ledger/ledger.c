@@ -47,6 +47,8 @@ struct ledger {
     struct waiters sent;
     bool in_flight; /* one script at a time: under load, the next one grows meanwhile */
     bool failed;
+    bool full;
+    bool needs_room; /* the batch does */
     int64_t sent_ms;
     int64_t renewed_ms; /* when the last script that succeeded was sent */
 };
@@ -121,7 +123,8 @@ static void on_results(void *context, const struct reply *reply)
     ledger->renewed_ms = ledger->sent_ms;
     if (!ledger_holds_lock(ledger))
         return;
-    size_t result = 0;
+    ledger->full = reply_int(reply_at(reply, 0)) != 0;
+    size_t result = 1;
     for (size_t i = 0; i < ledger->sent.count && !ledger->failed; i++) {
         const struct waiter *waiter = &ledger->sent.items[i];
         if (waiter->on_result)
@@ -143,9 +146,13 @@ static void flush(void *context)
         return;
     struct buf lock_ms = { 0 };
     buf_add_int(&lock_ms, LEDGER_LOCK_MS);
-    const struct span head[] = { span_of("EVAL"),        buf_span(&ledger->script),
-                                 span_of("1"),           span_of(ledger->lock_key.text),
-                                 span_of(ledger->token), buf_span(&lock_ms) };
+    const struct span head[] = { span_of("EVAL"),
+                                 buf_span(&ledger->script),
+                                 span_of("1"),
+                                 span_of(ledger->lock_key.text),
+                                 span_of(ledger->token),
+                                 buf_span(&lock_ms),
+                                 span_of(ledger->needs_room ? "needs room" : "") };
     size_t count = COUNT_OF(head) + word_count(&ledger->batch);
     struct span *words = xmalloc(count * sizeof *words);
     for (size_t i = 0; i < count; i++)
@@ -155,6 +162,7 @@ static void flush(void *context)
     ledger->sent = ledger->gathered;
     ledger->gathered = spare;
     ledger->in_flight = true;
+    ledger->needs_room = false;
     ledger->sent_ms = clock_now_ms();
     redis_call_spans(ledger->redis, on_results, ledger, words, count);
     clear_words(&ledger->batch);
@@ -223,6 +231,16 @@ void ledger_extend(struct ledger *ledger, const char *lua)
 {
     buf_truncate(&ledger->script, 0);
     buf_printf(&ledger->script, "local ops = {}\n%s\n%s", lua, (const char *)batch_lua);
+}
+
+bool ledger_is_full(const struct ledger *ledger)
+{
+    return ledger->full;
+}
+
+void ledger_need_room(struct ledger *ledger)
+{
+    ledger->needs_room = true;
 }
 
 void ledger_begin(struct ledger *ledger, const char *command)

@@ -30,6 +30,11 @@ void ledger_close(struct ledger *ledger);
 /* False once the lock may have lapsed, as after a pause. The term is then ending. */
 bool ledger_holds_lock(struct ledger *ledger);
 
+/* Redis is at its maxmemory. The leader's writes still go through, unless they are gathered with
+ * a call of ledger_need_room(): then none of them does, and the term ends. */
+bool ledger_is_full(const struct ledger *ledger);
+void ledger_need_room(struct ledger *ledger);
+
 /* Add Lua that defines more commands in the table `ops`; see batch.lua. `lua` is borrowed. */
 void ledger_extend(struct ledger *ledger, const char *lua);
 

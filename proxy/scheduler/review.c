@@ -69,6 +69,11 @@ void review_warnings(struct scheduler *scheduler, int64_t now_ms)
     review_workers(scheduler);
     for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);)
         review_queue(scheduler, at.value, now_ms);
+    if (ledger_is_full(scheduler->ledger))
+        warn(scheduler, "full", "", "Redis is at its maxmemory%s; raise that, or free some",
+             config_is_amqp(scheduler->config)
+                 ? ""
+                 : ", so no task is admitted, since a worker would lose it");
     if (scheduler->parked)
         warn(scheduler, "parked", "", "%lld parked; see why with: headroom tasks --parked",
              (long long)scheduler->parked);

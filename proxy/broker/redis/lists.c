@@ -90,6 +90,8 @@ static bool is_wrapped(const struct move *move)
 /* The arguments of deliver() in moves.lua. */
 static void add_delivery(struct lists *lists, const struct move *move, struct span wrapping)
 {
+    if (move->to.kind == PLACE_HOST)
+        ledger_need_room(lists->ledger);
     ledger_add_text(lists->ledger, lists_key(lists, &move->to));
     if (move->to.kind == PLACE_DELAY)
         ledger_add_int(lists->ledger, move->due_ms);
