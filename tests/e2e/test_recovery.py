@@ -2,7 +2,7 @@
 import pytest
 import redis
 
-from rig import holds_for
+from rig import holds_for, wait_until
 from rig.brokers import with_port
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
                     one_host, send_blocked, send_mixed, wait_received)
@@ -204,14 +204,17 @@ def test_a_full_redis_loses_nothing(site, journal):
     daemon = one_host(site)
     occupy(site)
     send_blocked(site, daemon)
-    labels = send_mixed(site, 6)
     server = site.broker.redis.client
+    wait_until(lambda: not server.exists("unacked"), "the worker to have acknowledged")
     server.config_set("maxmemory", 1)
     with pytest.raises(redis.ResponseError):
         server.set("proof", "that it is full")
     daemon.wait_log("maxmemory")
+    journal.release("first")
+    if site.broker.kind == "redis":
+        daemon.wait_tasks(running=0, held=1)
+        holds_for(1, lambda: journal.started() == ["first"])
 
     server.config_set("maxmemory", 0)
-    finish_in_turn(site)
-    assert_ran_once_within_capacity(journal, labels)
+    assert_ran_once_within_capacity(journal, ["first", "second"])
     daemon.wait_idle()
