@@ -1,33 +1,26 @@
-/* amqp_workers URL WORKERS: stand in for that many Celery workers, w@standin-N, whose tasks take no
- * time. They answer remote control and send events, all on one connection. With 0 workers it only
- * consumes the queue "celery". Prints how many tasks it has done, at every thousand and when idle.
+/* amqp_workers URL WORKERS: stand in for that many Celery workers, w0@standin-N, whose tasks take
+ * no time. They answer remote control and send events, all on one connection. With 0 workers it
+ * only consumes the queue "celery". Prints how many tasks it has done, at every thousand and when
+ * idle.
  */
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "lib/base/text.h"
 #include "tests/bench/amqp_peer.h"
+#include "tests/bench/standin.h"
 
 enum {
-    SLOTS = 4,
     PREFETCH = 500,
     TASKS_PER_BATCH = 100,
-    HEARTBEAT_S = 2,
-};
-
-struct worker {
-    char name[64];
-    json_t *queues;
 };
 
 struct fleet {
     struct peer peer;
-    struct worker *workers;
+    struct standin *workers;
     size_t count;
     json_t *events;
-    time_t started;
     long done;
     long reported;
     uint64_t last_tag;
@@ -48,47 +41,12 @@ static void consume(struct fleet *fleet, const char *queue, const char *tag, boo
     peer_check(&fleet->peer, "consume");
 }
 
-static void add_queue(struct worker *worker, const char *name)
+static void add_consumer(struct fleet *fleet, const struct standin *worker)
 {
-    json_array_append_new(worker->queues,
-                          json_pack("{ss s{ss ss} ss}", "name", name, "exchange", "name", name,
-                                    "type", "direct", "routing_key", name));
-}
-
-static void add_consumer(struct fleet *fleet, struct worker *worker, const char *queue)
-{
-    if (!text_starts(queue, "headroom.") || json_array_size(worker->queues) > 1)
-        return;
+    const char *queue = worker->host_queue;
     amqp_queue_declare(fleet->peer.link, PEER_CHANNEL, amqp_text(queue), false, true, false, false,
                        amqp_empty_table);
     consume(fleet, queue, worker->name, false);
-    add_queue(worker, queue);
-}
-
-static json_t *obey(struct fleet *fleet, struct worker *worker, const json_t *request)
-{
-    const char *method = json_string_value(json_object_get(request, "method"));
-    const json_t *queue = json_object_get(json_object_get(request, "arguments"), "queue");
-    if (text_equals(method, "stats"))
-        return json_pack("{si sI s{si}}", "pid", getpid(), "uptime",
-                         (json_int_t)(time(NULL) - fleet->started), "pool", "max-concurrency",
-                         SLOTS);
-    if (text_equals(method, "active_queues"))
-        return json_incref(worker->queues);
-    if (strstr("active reserved scheduled revoked registered", method))
-        return json_array();
-    if (text_equals(method, "add_consumer"))
-        add_consumer(fleet, worker, json_string_value(queue));
-    return json_pack("{ss}", "ok", text_equals(method, "ping") ? "pong" : method);
-}
-
-static bool is_for(const struct worker *worker, const json_t *request)
-{
-    const json_t *names = json_object_get(request, "destination");
-    for (size_t i = 0; i < json_array_size(names); i++)
-        if (text_equals(json_string_value(json_array_get(names, i)), worker->name))
-            return true;
-    return !json_array_size(names);
 }
 
 static void on_control(struct fleet *fleet, amqp_bytes_t body)
@@ -99,11 +57,13 @@ static void on_control(struct fleet *fleet, amqp_bytes_t body)
     json_unpack(request, "{s{ss ss}}", "reply_to", "exchange", &exchange, "routing_key", &key);
     struct buf headers = { 0 };
     amqp_table_add_json(&headers, "ticket", json_object_get(request, "ticket"));
-    for (struct worker *worker = fleet->workers; worker < fleet->workers + fleet->count; worker++) {
-        if (!is_for(worker, request))
-            continue;
-        json_t *reply = json_pack("{so}", worker->name, obey(fleet, worker, request));
-        if (key)
+    for (struct standin *worker = fleet->workers; worker < fleet->workers + fleet->count;
+         worker++) {
+        const char *host_queue = worker->host_queue;
+        json_t *reply = standin_obey(worker, request);
+        if (worker->host_queue != host_queue)
+            add_consumer(fleet, worker);
+        if (reply && key)
             publish_json(fleet, exchange, key, buf_span(&headers), reply);
         json_decref(reply);
     }
@@ -141,11 +101,7 @@ static void flush(struct fleet *fleet, bool is_idle)
     if (json_array_size(fleet->events))
         publish_json(fleet, "celeryev", "task.multi", span_of(""), fleet->events);
     json_array_clear(fleet->events);
-    if (fleet->done >= fleet->reported + (is_idle ? 1 : 1000)) {
-        fleet->reported = fleet->done;
-        printf("%ld\n", fleet->done);
-        fflush(stdout);
-    }
+    standin_report(fleet->done, &fleet->reported, is_idle);
 }
 
 static bool receive(struct fleet *fleet, long wait_us)
@@ -171,12 +127,8 @@ static void join(struct fleet *fleet)
 {
     amqp_connection_state_t link = fleet->peer.link;
     fleet->workers = xcalloc(fleet->count, sizeof *fleet->workers);
-    for (size_t i = 0; i < fleet->count; i++) {
-        struct worker *worker = &fleet->workers[i];
-        (void)snprintf(worker->name, sizeof worker->name, "w@standin-%zu", i);
-        worker->queues = json_array();
-        add_queue(worker, "celery");
-    }
+    for (size_t i = 0; i < fleet->count; i++)
+        standin_init(&fleet->workers[i], 0, i);
     amqp_queue_declare(link, PEER_CHANNEL, amqp_text("standins"), false, false, true, false,
                        amqp_empty_table);
     amqp_queue_bind(link, PEER_CHANNEL, amqp_text("standins"), amqp_text("celery.pidbox"),
@@ -189,9 +141,7 @@ int main(int argc, char **argv)
 {
     if (argc != 3)
         peer_die("usage: amqp_workers URL WORKERS");
-    struct fleet fleet = { .count = strtoul(argv[2], NULL, 10),
-                           .events = json_array(),
-                           .started = time(NULL) };
+    struct fleet fleet = { .count = strtoul(argv[2], NULL, 10), .events = json_array() };
     peer_connect(&fleet.peer, argv[1]);
     amqp_basic_qos(fleet.peer.link, PEER_CHANNEL, 0, PREFETCH, false);
     if (fleet.count)
@@ -203,7 +153,7 @@ int main(int argc, char **argv)
         for (size_t i = 0; i < fleet.count && time(NULL) >= next_beat; i++)
             add_event(&fleet, "worker-heartbeat", span_of(fleet.workers[i].name));
         if (json_array_size(fleet.events))
-            next_beat = time(NULL) + HEARTBEAT_S;
+            next_beat = time(NULL) + STANDIN_HEARTBEAT_S;
         bool is_idle = !receive(&fleet, 10000);
         for (int i = 1; !is_idle && i < TASKS_PER_BATCH && receive(&fleet, 0);)
             i++;
