@@ -33,6 +33,7 @@ class Run:
     grant: dict[str, list[int]] | None
     start: float
     end: float | None = None
+    killed: bool = False  # the end is that of its process
 
 
 class Journal:
@@ -70,6 +71,7 @@ class Journal:
         else:
             for run in [run for run in self._open.values() if _matches(run, facts)]:
                 run.end = time
+                run.killed = "key" not in facts
                 del self._open[run.key]
                 self._history.append((run, False))
 

@@ -63,6 +63,7 @@ def _become_celery(arguments: list[str], log: str, env: dict[str, str]) -> None:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     os.environ.update(env)
+    sys.path += os.environ["PYTHONPATH"].split(os.pathsep)
     sys.argv = ["celery", *arguments]
     importlib.import_module("celery.__main__").main()
 

@@ -1,0 +1,11 @@
+CHAOS = $(RIG) tests/chaos/run.py
+FAULTS ?= 500
+
+.PHONY: chaos test-chaos
+chaos: ## run real workers through 500 faults; BROKER=rabbitmq, FAULTS=n, SEED=n
+	@scripts/setup test
+	@$(SUBMAKE) -s all
+	@$(CHAOS) $(BROKER) --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
+
+test-chaos: all ## the same for a few seconds, on both brokers at once
+	@$(CHAOS) redis rabbitmq --faults 12 --seed $(or $(SEED),1)
