@@ -15,8 +15,6 @@ bool machine_exists(const struct machine *machine);
 /* All zero if its host is not known. */
 struct host_view machine_view(const struct scaler *scaler, const struct machine *machine);
 
-const struct host_template *template_find(const struct config *config, const char *name);
-
 /* The number in the template's last name. */
 int64_t *template_number(struct scaler *scaler, const char *template);
 

@@ -32,7 +32,7 @@ void wants_sort(struct wants *wants)
         qsort(wants->items, wants->count, sizeof *wants->items, compare_wants);
 }
 
-static bool consumes(const struct host_template *template, const char *queue)
+bool pack_consumes(const struct host_template *template, const char *queue)
 {
     for (size_t i = 0; queue && i < template->queues.count; i++)
         if (glob_matches(template->queues.items[i], queue))
@@ -40,7 +40,23 @@ static bool consumes(const struct host_template *template, const char *queue)
     return !queue || template->queues.count == 0;
 }
 
-/* One empty host of a template, taken to have an agent, with one worker. */
+void pack_imagine_host(struct sched *sched, struct sched_host *host, const struct capacity *capacity, int64_t slots)
+{
+    sched_host_set_capacity(sched, host, capacity);
+
+    int64_t cores = capacity->cpu_millis / 1000;
+    struct host_abilities abilities = { true,
+                                        (size_t)MIN(cores ? cores : slots, MAX_CORES),
+                                        NULL };
+    struct host_cpu *cpus = xcalloc(abilities.cpu_count, sizeof *cpus);
+    for (unsigned id = 0; id < abilities.cpu_count; id++)
+        cpus[id] = (struct host_cpu){ .id = id, .core = id };
+    abilities.cpus = cpus;
+    sched_host_set_abilities(sched, host, &abilities);
+    free(cpus);
+}
+
+/* One empty host of a template, with one worker. */
 struct trial {
     struct sched *sched;
     struct sched_host *host;
@@ -53,19 +69,7 @@ static struct trial trial_open(const struct host_template *template)
     static const struct config no_rules = { .claim_after_ms = DURATION_NEVER };
     struct sched *sched = sched_new(&no_rules);
     struct sched_host *host = sched_host_add(sched, template->name);
-    sched_host_set_capacity(sched, host, &template->capacity);
-
-    int64_t cores = template->capacity.cpu_millis / 1000;
-    struct host_abilities abilities = { true,
-                                        (size_t)MIN(cores ? cores : template->slots, MAX_CORES),
-                                        NULL };
-    struct host_cpu *cpus = xcalloc(abilities.cpu_count, sizeof *cpus);
-    for (unsigned id = 0; id < abilities.cpu_count; id++)
-        cpus[id] = (struct host_cpu){ .id = id, .core = id };
-    abilities.cpus = cpus;
-    sched_host_set_abilities(sched, host, &abilities);
-    free(cpus);
-
+    pack_imagine_host(sched, host, &template->capacity, template->slots);
     struct worker_offer offer = { true, true, (unsigned)template->slots, &trial_queue, 1 };
     sched_worker_set(sched, sched_worker_add(sched, host, NULL), &offer);
     return (struct trial){ sched, host };
@@ -89,7 +93,7 @@ static int64_t trial_run(struct trial trial, const struct want *want, int64_t mo
 
 bool pack_suits(const struct host_template *template, const struct want *want)
 {
-    if (!consumes(template, want->queue))
+    if (!pack_consumes(template, want->queue))
         return false;
     struct trial trial = trial_open(template);
     bool suits = trial_run(trial, want, 1) == 1;
@@ -117,7 +121,7 @@ static struct filling fill(const struct host_template *template, const struct wa
         const struct want *want = &wants->items[i];
         int64_t most = MIN(want->count, template->slots - filling.tasks);
         int64_t started =
-            most > 0 && consumes(template, want->queue) ? trial_run(trial, want, most) : 0;
+            most > 0 && pack_consumes(template, want->queue) ? trial_run(trial, want, most) : 0;
         filling.tasks += started;
         if (rest)
             rest->items[i].count -= started;

@@ -22,6 +22,11 @@ int64_t want_bytes(const struct want *want);
 /* Put the largest first, as the rest of this needs. */
 void wants_sort(struct wants *wants);
 
+/* Give a host that does not exist its capacity, and an agent with a core for each CPU, or slot. */
+void pack_imagine_host(struct sched *sched, struct sched_host *host, const struct capacity *capacity, int64_t slots);
+
+/* `queue` may be NULL, which every template consumes. */
+bool pack_consumes(const struct host_template *template, const char *queue);
 bool pack_suits(const struct host_template *template, const struct want *want);
 
 /* Take from `wants` what an empty host of the template would run. Returns how many tasks. */

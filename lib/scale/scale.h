@@ -110,6 +110,9 @@ void scale_free(struct scaler *scaler);
 
 void scale_step(struct scaler *scaler, int64_t now_ms);
 
+/* NULL if there is none of that name. */
+const struct host_template *template_find(const struct config *config, const char *name);
+
 /* The template of a host that is one of the machines, or NULL. */
 const struct host_template *scale_template(const struct scaler *scaler, const char *host);
 

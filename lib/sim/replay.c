@@ -1,0 +1,194 @@
+#include "lib/sim/replay.h"
+
+#include <stdlib.h>
+
+#include "lib/scale/pack.h"
+
+enum {
+    /* Tasks are never taught to be shorter, since queueing on a slot only hides network delay. */
+    SHORTEST_RUN_MS = 20,
+    DAY_MS = 24 * 3600 * 1000,
+};
+
+struct replay_host *replay_add_host(struct replay *replay, const char *name,
+                                    const struct capacity *capacity,
+                                    const struct host_template *template, int64_t slots)
+{
+    struct replay_host *host = xmalloc(sizeof *host);
+    *host = (struct replay_host){ .capacity = capacity, .template = template, .slots = slots,
+                                  .from_ms = replay->now_ms, .until_ms = INT64_MAX };
+    text_copy(host->name, sizeof host->name, name);
+    *ARRAY_PUSH(replay->hosts, replay->host_count) = host;
+    return host;
+}
+
+void replay_open_host(const struct replay *replay, struct sched *sched, struct replay_host *host)
+{
+    host->sched = sched_host_add(sched, host->name);
+    pack_imagine_host(sched, host->sched, host->capacity, host->slots);
+
+    const struct strings *all = &replay->trace->queues;
+    const char **queues = xcalloc(all->count, sizeof *queues);
+    struct worker_offer offer = { true, true, (unsigned)host->slots, queues, 0 };
+    for (size_t i = 0; i < all->count; i++)
+        if (!host->template || pack_consumes(host->template, all->items[i]))
+            queues[offer.queue_count++] = all->items[i];
+    host->worker = sched_worker_add(sched, host->sched, host);
+    sched_worker_set(sched, host->worker, &offer);
+    free(queues);
+}
+
+void replay_close_host(struct replay *replay, struct replay_host *host)
+{
+    if (host->sched) {
+        sched_worker_remove(replay->sched, host->worker);
+        sched_host_remove(replay->sched, host->sched);
+    }
+    host->sched = NULL;
+    host->until_ms = replay->now_ms;
+}
+
+/* Count the host's use up to now, after a change that has just been made. */
+static void meter(struct replay *replay, struct replay_host *host)
+{
+    double elapsed_ms = (double)(replay->now_ms - host->metered_ms);
+    host->byte_ms += (double)host->bytes * elapsed_ms;
+    host->cpu_milli_ms += (double)host->cpu_millis * elapsed_ms;
+    host->metered_ms = replay->now_ms;
+
+    struct host_view view;
+    sched_view_host(replay->sched, host->sched, &view);
+    host->bytes = view.reserved_bytes;
+    host->cpu_millis = view.cpu_reserved_millis;
+    host->peak_bytes = MAX(host->peak_bytes, host->bytes);
+}
+
+/* These return whether anything happened. */
+
+static bool end_tasks(struct replay *replay)
+{
+    size_t before = replay->ran;
+    for (struct replay_task *task; (task = agenda_take(&replay->endings, replay->now_ms));) {
+        sched_release(replay->sched, task->lease, MAX(task->run_ms, SHORTEST_RUN_MS));
+        meter(replay, task->host);
+        replay->makespan_ms = replay->now_ms;
+        if (++replay->ran % 1024 == 0 && replay->progress)
+            replay->progress(replay->ran, replay->trace->count);
+    }
+    return replay->ran > before;
+}
+
+static bool start_tasks(struct replay *replay)
+{
+    bool any = false;
+    struct admitted admitted;
+    while (backlog_admit(&replay->backlog, replay->now_ms, &admitted)) {
+        struct replay_task *task = (struct replay_task *)admitted.held;
+        task->host = admitted.worker_owner;
+        task->lease = admitted.lease;
+        task->started_ms = replay->now_ms;
+        task->host->tasks++;
+        meter(replay, task->host);
+        agenda_add(&replay->endings, replay->now_ms + task->run_ms, task);
+        any = true;
+    }
+    return any;
+}
+
+/* How long after the last task's start or end the cluster could still change by itself. */
+static int64_t patience_ms(const struct replay *replay)
+{
+    const struct autoscale *scale = &replay->config->autoscale;
+    const int64_t delays[] = { replay->config->claim_after_ms, scale->wait_ms,  scale->stabilise_ms,
+                               scale->idle_ms, scale->billing_period_ms, scale->interval_ms, replay->boot_ms };
+    int64_t sum_ms = 10000;
+    for (size_t i = 0; i < (replay->autoscale ? COUNT_OF(delays) : 1); i++)
+        sum_ms += 2 * MIN(delays[i], INT64_C(7) * DAY_MS);
+    return sum_ms;
+}
+
+/* Placement asks for a look every second. Through a long lull it gets fewer, but always one just
+ * before the next event, so that claims are made in time. */
+static int64_t next_look_ms(const struct replay *replay, int64_t quiet_since_ms, int64_t event_ms)
+{
+    int64_t asked_ms = sched_wake_ms(replay->sched);
+    if (replay->backlog.count == 0 || asked_ms >= event_ms)
+        return event_ms;
+    int64_t relaxed_ms = replay->now_ms + (replay->now_ms - quiet_since_ms) / 64;
+    return MAX(asked_ms, MIN(relaxed_ms, event_ms - 1));
+}
+
+static void explain_leftover(struct replay *replay)
+{
+    for (size_t i = 0; i < replay->trace->count && !replay->why_not; i++) {
+        const struct sched_task *task = &replay->tasks[i].held.task;
+        if (replay->tasks[i].started_ms >= 0)
+            continue;
+        struct buf why = { 0 };
+        buf_printf(&why, "%s, on line ", task->name);
+        buf_add_int(&why, replay->trace->tasks[i].line);
+        buf_add_char(&why, ' ');
+        sched_explain(replay->sched, NULL, task, replay->now_ms, &why);
+        replay->why_not = buf_take(&why);
+    }
+}
+
+static void play(struct replay *replay)
+{
+    const struct replay_task *end = replay->tasks + replay->trace->count;
+    struct replay_task *next = replay->tasks;
+    int64_t quiet_since_ms = 0;
+    for (;;) {
+        bool busy = end_tasks(replay);
+        for (; next < end && next->held.task.since_ms <= replay->now_ms; next++, busy = true)
+            backlog_add(&replay->backlog, &next->held);
+        if (replay->cloud)
+            cloud_step(replay->cloud);
+        if (start_tasks(replay) || busy)
+            quiet_since_ms = replay->now_ms;
+
+        int64_t event_ms = agenda_next_ms(&replay->endings);
+        if (next < end)
+            event_ms = MIN(event_ms, next->held.task.since_ms);
+        if (event_ms == INT64_MAX) {
+            event_ms = quiet_since_ms + patience_ms(replay);
+            if (replay->now_ms >= event_ms)
+                return;
+        }
+        if (replay->cloud)
+            event_ms = MIN(event_ms, cloud_wake_ms(replay->cloud));
+        replay->now_ms = next_look_ms(replay, quiet_since_ms, event_ms);
+    }
+}
+
+void replay_run(struct replay *replay)
+{
+    const struct trace *trace = replay->trace;
+    replay->tasks = xcalloc(trace->count, sizeof *replay->tasks);
+    for (size_t i = 0; i < trace->count; i++)
+        replay->tasks[i] = (struct replay_task){ .held.task = trace->tasks[i].task,
+                                                 .run_ms = trace->tasks[i].run_ms, .started_ms = -1 };
+
+    replay->backlog.sched = replay->sched = sched_new(replay->config);
+    for (size_t i = 0; i < replay->host_count; i++)
+        replay_open_host(replay, replay->sched, replay->hosts[i]);
+    replay->most_hosts = replay->host_count;
+    replay->cloud = replay->autoscale ? cloud_new(replay) : NULL;
+
+    play(replay);
+    explain_leftover(replay);
+    cloud_free(replay->cloud);
+    backlog_free(&replay->backlog);
+    sched_free(replay->sched);
+    stock_replay(replay);
+}
+
+void replay_free(struct replay *replay)
+{
+    for (size_t i = 0; i < replay->host_count; i++)
+        free(replay->hosts[i]);
+    free(replay->hosts);
+    free(replay->tasks);
+    free(replay->why_not);
+    agenda_free(&replay->endings);
+}

@@ -1,0 +1,83 @@
+/* Replaying a trace through the real placement and autoscaling code, in virtual time. */
+#pragma once
+
+#include "lib/scale/scale.h"
+#include "lib/sim/agenda.h"
+#include "lib/sim/backlog.h"
+#include "lib/sim/trace.h"
+
+struct replay_host {
+    char name[NAME_SIZE];
+    const struct capacity *capacity;
+    const struct host_template *template; /* NULL if it stands for a capacity file */
+    int64_t slots;
+    bool scaled; /* started by the autoscaler */
+
+    int64_t from_ms;
+    int64_t until_ms; /* INT64_MAX while it exists */
+    int64_t tasks;
+    int64_t peak_bytes;
+    int64_t stock_peak_bytes;
+    double byte_ms;
+    double cpu_milli_ms;
+
+    struct sched_host *sched; /* NULL while it boots, and once it is gone */
+    struct sched_worker *worker;
+    int64_t metered_ms; /* since when it has been charged: */
+    int64_t bytes;
+    int64_t cpu_millis;
+};
+
+struct replay_task {
+    struct held held;
+    int64_t run_ms;
+    int64_t started_ms; /* -1 if it never ran */
+    struct replay_host *host;
+    struct sched_lease *lease;
+};
+
+/* Start from `{ 0 }` with the first group set, and add hosts. */
+struct replay {
+    const struct config *config;
+    const struct trace *trace;
+    bool autoscale;
+    int64_t boot_ms; /* from the provider's `up` to the first task */
+    void (*progress)(size_t done, size_t count); /* may be NULL */
+
+    struct replay_host **hosts;
+    size_t host_count;
+    struct replay_task *tasks; /* as in the trace */
+    int64_t makespan_ms;
+    int64_t stock_makespan_ms;
+    size_t most_hosts; /* at one time */
+    size_t ran;
+    char *why_not; /* for the first task that never ran, or NULL */
+
+    struct sched *sched;
+    struct backlog backlog;
+    struct agenda endings;
+    int64_t now_ms;
+    struct cloud *cloud;
+};
+
+/* `capacity` and `template` are borrowed from the config. */
+struct replay_host *replay_add_host(struct replay *replay, const char *name,
+                                    const struct capacity *capacity,
+                                    const struct host_template *template, int64_t slots);
+void replay_run(struct replay *replay);
+void replay_free(struct replay *replay);
+
+/* For the other files of lib/sim. */
+
+/* Give the host to `sched`, with an agent and one prefork worker. */
+void replay_open_host(const struct replay *replay, struct sched *sched, struct replay_host *host);
+void replay_close_host(struct replay *replay, struct replay_host *host);
+
+/* stock.c: the same trace with no admission. Sets stock_makespan_ms and each stock_peak_bytes. */
+void stock_replay(struct replay *replay);
+
+/* cloud.c: the autoscaler, with a provider that never fails. */
+struct cloud *cloud_new(struct replay *replay);
+void cloud_free(struct cloud *cloud);
+void cloud_step(struct cloud *cloud);
+int64_t cloud_wake_ms(const struct cloud *cloud);

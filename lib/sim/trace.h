@@ -1,0 +1,33 @@
+/* A workload to replay, read from CSV. docs/simulate.md describes the columns. */
+#pragma once
+
+#include "lib/base/map.h"
+#include "lib/config/config.h"
+#include "lib/sched/sched.h"
+
+enum {
+    TRACE_MAX_BYTES = 512 * 1024 * 1024,
+    TRACE_MAX_TASKS = 5000000,
+    TRACE_MAX_REQUESTS = 200000, /* different ones */
+};
+
+struct trace_task {
+    struct sched_task task; /* since_ms counts from the first submission */
+    int64_t run_ms;
+    int64_t line;
+};
+
+struct trace {
+    struct trace_task *tasks; /* in the order of submission */
+    size_t count;
+    struct strings queues;
+    struct strings ignored_columns;
+    struct map texts;    /* what the tasks point to */
+    struct map requests; /* likewise, by their stored form */
+};
+
+/* Requests are completed from `config`'s rules. Errors read "path:line: what; the remedy". Free
+ * `trace`, which starts as `{ 0 }`, also after one. */
+bool trace_read(const char *path, struct span text, const struct config *config,
+                struct trace *trace, struct error *err);
+void trace_free(struct trace *trace);
