@@ -141,6 +141,18 @@ only relay. It works with the daemon dead. Off: resume admission.
 Replay a workload on the capacity files, in virtual time, and print the waits,
 the use of each host and the makespan.
 
+*--slots* _N_
+	Worker slots on each capacity file's host. By default its *cpus*, or 8.
+
+*--add* _NAME_[:_N_],...
+	Add _N_ hosts like that capacity file or template.
+
+*--boot* _TIME_
+	How long an autoscaled host takes to boot; 2m by default.
+
+*--no-autoscale*
+	Ignore *[autoscale]*.
+
 # ENVIRONMENT
 
 *HEADROOM_CONFIG*

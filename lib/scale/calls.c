@@ -62,8 +62,12 @@ static void name_host(struct scaler *scaler, struct machine *machine, struct spa
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.";
     char worker[NAME_SIZE] = "@";
     if (word.len > 0 && span_copy(worker + 1, sizeof worker - 1, word) &&
-        strspn(worker + 1, allowed) == word.len)
+        strspn(worker + 1, allowed) == word.len) {
+        char before[NAME_SIZE];
+        text_copy(before, sizeof before, machine->host);
         config_host_of(scaler->config, worker, machine->host);
+        scaler->hooks.host_changed(scaler->context, before);
+    }
 }
 
 static void up_done(struct scaler *scaler, struct machine *machine, bool ok, struct span output)

@@ -40,14 +40,13 @@ bool pack_consumes(const struct host_template *template, const char *queue)
     return !queue || template->queues.count == 0;
 }
 
-void pack_imagine_host(struct sched *sched, struct sched_host *host, const struct capacity *capacity, int64_t slots)
+void pack_imagine_host(struct sched *sched, struct sched_host *host,
+                       const struct capacity *capacity, int64_t slots)
 {
     sched_host_set_capacity(sched, host, capacity);
 
     int64_t cores = capacity->cpu_millis / 1000;
-    struct host_abilities abilities = { true,
-                                        (size_t)MIN(cores ? cores : slots, MAX_CORES),
-                                        NULL };
+    struct host_abilities abilities = { true, (size_t)MIN(cores ? cores : slots, MAX_CORES), NULL };
     struct host_cpu *cpus = xcalloc(abilities.cpu_count, sizeof *cpus);
     for (unsigned id = 0; id < abilities.cpu_count; id++)
         cpus[id] = (struct host_cpu){ .id = id, .core = id };

@@ -23,7 +23,8 @@ int64_t want_bytes(const struct want *want);
 void wants_sort(struct wants *wants);
 
 /* Give a host that does not exist its capacity, and an agent with a core for each CPU, or slot. */
-void pack_imagine_host(struct sched *sched, struct sched_host *host, const struct capacity *capacity, int64_t slots);
+void pack_imagine_host(struct sched *sched, struct sched_host *host,
+                       const struct capacity *capacity, int64_t slots);
 
 /* `queue` may be NULL, which every template consumes. */
 bool pack_consumes(const struct host_template *template, const char *queue);

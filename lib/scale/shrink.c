@@ -64,6 +64,16 @@ void scale_watch(struct scaler *scaler)
         watch(scaler, w.value);
 }
 
+void scale_pause(struct scaler *scaler, int64_t now_ms)
+{
+    for (struct map_walk w = map_walk(&scaler->machines); map_next(&w);) {
+        struct machine *machine = w.value;
+        machine->idle_ms = machine->seen_ms = now_ms;
+        if (machine->state == MACHINE_DRAINING)
+            machine_move(scaler, machine, MACHINE_UP);
+    }
+}
+
 static bool is_due_to_go(const struct scaler *scaler, const struct machine *machine)
 {
     const struct autoscale *settings = &scaler->config->autoscale;

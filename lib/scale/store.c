@@ -1,16 +1,7 @@
 #include "lib/scale/store.h"
 
+#include "lib/base/json.h"
 #include "lib/scale/internal.h"
-
-/* Names come from users and providers, and a decision's text may have been cut anywhere. */
-static json_t *printable(const char *text)
-{
-    struct buf out = { 0 };
-    text_add_printable(&out, span_of(text));
-    json_t *string = json_string(buf_text(&out));
-    buf_free(&out);
-    return string;
-}
 
 json_t *scale_save(const struct scaler *scaler)
 {
@@ -28,7 +19,7 @@ json_t *scale_save(const struct scaler *scaler)
     json_t *decisions = json_array();
     for (size_t i = 0; i < scaler->decision_count; i++)
         json_array_append_new(decisions, json_pack("[Io]", (json_int_t)scaler->decisions[i].time_ms,
-                                                   printable(scaler->decisions[i].text)));
+                                                   json_text(scaler->decisions[i].text)));
     return json_pack("{so so so sI}", "machines", machines, "numbers", numbers, "decisions",
                      decisions, "changed", (json_int_t)MAX(scaler->changed_ms, -1));
 }
@@ -97,7 +88,7 @@ json_t *scale_report(const struct scaler *scaler)
     for (size_t i = 0; i < scaler->decision_count; i++)
         json_array_append_new(decisions, json_pack("{sf so}", "time",
                                                    (double)scaler->decisions[i].time_ms / 1000,
-                                                   "text", printable(scaler->decisions[i].text)));
+                                                   "text", json_text(scaler->decisions[i].text)));
     return json_pack("{sb so so so}", "dry_run", scaler->config->autoscale.dry_run, "machines",
-                     machines, "decisions", decisions, "outlook", printable(scaler->outlook));
+                     machines, "decisions", decisions, "outlook", json_text(scaler->outlook));
 }

@@ -29,7 +29,8 @@ static const struct scale_line *list_lines(void *context, size_t *count)
     *count = 0;
     for (struct map_walk w = map_walk(&cloud->replay->backlog.lines); map_next(&w);) {
         const struct hold_line *line = w.value;
-        *ARRAY_PUSH(cloud->lines, *count) = (struct scale_line){ line->class, line->first->task, line->count };
+        *ARRAY_PUSH(cloud->lines, *count) =
+            (struct scale_line){ line->class, line->first->task, line->count };
     }
     return cloud->lines;
 }
@@ -39,7 +40,8 @@ static void host_changed(void *context, const char *name)
     struct cloud *cloud = context;
     struct sched_host *host = find_host(cloud, name).sched;
     if (host)
-        sched_host_set_gate(cloud->replay->sched, host, scale_drains(cloud->scaler, name) ? HOST_DRAINING : HOST_OPEN);
+        sched_host_set_gate(cloud->replay->sched, host,
+                            scale_drains(cloud->scaler, name) ? HOST_DRAINING : HOST_OPEN);
 }
 
 struct cloud *cloud_new(struct replay *replay)
@@ -71,7 +73,8 @@ static void answer(struct cloud *cloud, struct scale_call call)
     struct replay *replay = cloud->replay;
     struct buf output = { 0 };
     if (call.verb == SCALE_UP) {
-        const struct host_template *template = template_find(&cloud->config, call.machine->template);
+        const struct host_template *template =
+            template_find(&cloud->config, call.machine->template);
         struct replay_host *host = replay_add_host(replay, call.machine->name, &template->capacity,
                                                    template, template->slots);
         host->scaled = true;
@@ -102,7 +105,8 @@ void cloud_step(struct cloud *cloud)
     struct replay *replay = cloud->replay;
     size_t hosts_before = map_count(&cloud->hosts);
     bool booted = false;
-    for (struct replay_host *host; (host = agenda_take(&cloud->boots, replay->now_ms)); booted = true)
+    for (struct replay_host *host; (host = agenda_take(&cloud->boots, replay->now_ms));
+         booted = true)
         if (host->until_ms == INT64_MAX)
             replay_open_host(replay, replay->sched, host);
 
@@ -112,7 +116,8 @@ void cloud_step(struct cloud *cloud)
         while (scale_next_call(cloud->scaler, &call))
             answer(cloud, call);
         int64_t interval_ms = MAX(MIN(cloud->config.autoscale.interval_ms, INT32_MAX), 1);
-        cloud->step_ms = replay->now_ms + (is_draining(cloud->scaler) ? MIN(STEP_MS, interval_ms) : interval_ms);
+        cloud->step_ms =
+            replay->now_ms + (is_draining(cloud->scaler) ? MIN(STEP_MS, interval_ms) : interval_ms);
     }
     /* What fits a present host may have changed. */
     if (booted || map_count(&cloud->hosts) < hosts_before)

@@ -101,7 +101,8 @@ bool columns_read(struct csv *csv, struct span text, struct columns *columns,
             continue;
         const char *meant = meant_column(heading, columns);
         if (meant)
-            return fail(err, "there is no column %s; call it %s, or remove it", word_quote(heading).text, meant);
+            return fail(err, "there is no column %s; call it %s, or remove it",
+                        word_quote(heading).text, meant);
         strings_add(ignored, heading);
     }
     return true;

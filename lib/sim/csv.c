@@ -46,7 +46,8 @@ static bool read_cell(struct csv *csv, struct error *err)
     while (csv->rest.len > 0 && !next_is(csv, csv->separator) && !is_line_end(csv->rest.data[0])) {
         buf_add_char(&csv->text, take(csv));
         if (is_too_long(csv))
-            return fail(err, "the row is longer than %d bytes; is this a CSV file?", CSV_MAX_ROW_BYTES);
+            return fail(err, "the row is longer than %d bytes; is this a CSV file?",
+                        CSV_MAX_ROW_BYTES);
     }
     return true;
 }

@@ -15,8 +15,11 @@ struct replay_host *replay_add_host(struct replay *replay, const char *name,
                                     const struct host_template *template, int64_t slots)
 {
     struct replay_host *host = xmalloc(sizeof *host);
-    *host = (struct replay_host){ .capacity = capacity, .template = template, .slots = slots,
-                                  .from_ms = replay->now_ms, .until_ms = INT64_MAX };
+    *host = (struct replay_host){ .capacity = capacity,
+                                  .template = template,
+                                  .slots = slots,
+                                  .from_ms = replay->now_ms,
+                                  .until_ms = INT64_MAX };
     text_copy(host->name, sizeof host->name, name);
     *ARRAY_PUSH(replay->hosts, replay->host_count) = host;
     return host;
@@ -99,8 +102,10 @@ static bool start_tasks(struct replay *replay)
 static int64_t patience_ms(const struct replay *replay)
 {
     const struct autoscale *scale = &replay->config->autoscale;
-    const int64_t delays[] = { replay->config->claim_after_ms, scale->wait_ms,  scale->stabilise_ms,
-                               scale->idle_ms, scale->billing_period_ms, scale->interval_ms, replay->boot_ms };
+    const int64_t delays[] = {
+        replay->config->claim_after_ms, scale->wait_ms,     scale->stabilise_ms, scale->idle_ms,
+        scale->billing_period_ms,       scale->interval_ms, replay->boot_ms
+    };
     int64_t sum_ms = 10000;
     for (size_t i = 0; i < (replay->autoscale ? COUNT_OF(delays) : 1); i++)
         sum_ms += 2 * MIN(delays[i], INT64_C(7) * DAY_MS);
@@ -167,7 +172,8 @@ void replay_run(struct replay *replay)
     replay->tasks = xcalloc(trace->count, sizeof *replay->tasks);
     for (size_t i = 0; i < trace->count; i++)
         replay->tasks[i] = (struct replay_task){ .held.task = trace->tasks[i].task,
-                                                 .run_ms = trace->tasks[i].run_ms, .started_ms = -1 };
+                                                 .run_ms = trace->tasks[i].run_ms,
+                                                 .started_ms = -1 };
 
     replay->backlog.sched = replay->sched = sched_new(replay->config);
     for (size_t i = 0; i < replay->host_count; i++)

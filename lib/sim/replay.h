@@ -41,7 +41,7 @@ struct replay {
     const struct config *config;
     const struct trace *trace;
     bool autoscale;
-    int64_t boot_ms; /* from the provider's `up` to the first task */
+    int64_t boot_ms;                             /* from the provider's `up` to the first task */
     void (*progress)(size_t done, size_t count); /* may be NULL */
 
     struct replay_host **hosts;

@@ -29,7 +29,8 @@ static struct totals totals_at(const struct replay *replay, int64_t ms, int64_t 
         if (host->until_ms <= ms)
             continue;
         sum.bytes += (double)capacity_for_tasks(host->capacity);
-        sum.cpu_millis += host->capacity->cpu_millis ? (double)host->capacity->cpu_millis : INFINITY;
+        sum.cpu_millis +=
+            host->capacity->cpu_millis ? (double)host->capacity->cpu_millis : INFINITY;
         sum.slots += (double)host->slots;
         sum.large_hosts += capacity_for_tasks(host->capacity) > largest / 2;
     }
@@ -43,8 +44,9 @@ static struct totals most_at_once(const struct replay *replay, int64_t largest)
         if (i > 0 && replay->hosts[i]->from_ms == replay->hosts[i - 1]->from_ms)
             continue;
         struct totals then = totals_at(replay, replay->hosts[i]->from_ms, largest);
-        most = (struct totals){ MAX(most.bytes, then.bytes), MAX(most.cpu_millis, then.cpu_millis),
-                                MAX(most.slots, then.slots), MAX(most.large_hosts, then.large_hosts) };
+        most =
+            (struct totals){ MAX(most.bytes, then.bytes), MAX(most.cpu_millis, then.cpu_millis),
+                             MAX(most.slots, then.slots), MAX(most.large_hosts, then.large_hosts) };
     }
     return most;
 }
@@ -60,7 +62,8 @@ struct lower_bound summary_lower_bound(const struct replay *replay)
     int64_t largest = largest_host_bytes(replay);
     struct lower_bound bound = { 0, "the task that can end last" };
     struct totals work = { 0 };
-    for (const struct replay_task *task = replay->tasks; task < replay->tasks + replay->trace->count; task++) {
+    for (const struct replay_task *task = replay->tasks;
+         task < replay->tasks + replay->trace->count; task++) {
         if (task->started_ms < 0)
             continue;
         const struct request *request = task->held.task.request;
@@ -127,7 +130,8 @@ static int64_t percentile(const struct wait *sorted, size_t count, size_t percen
     return sorted[(count * percent + 99) / 100 - 1].ms;
 }
 
-struct wait_row *summary_waits(const struct replay *replay, enum wait_grouping grouping, size_t *count)
+struct wait_row *summary_waits(const struct replay *replay, enum wait_grouping grouping,
+                               size_t *count)
 {
     struct wait *waits = xcalloc(replay->ran, sizeof *waits);
     size_t total = 0;
@@ -150,8 +154,12 @@ struct wait_row *summary_waits(const struct replay *replay, enum wait_grouping g
         for (n = 1; first + n < total && compare_groups(group, group + n) == 0;)
             n++;
         struct wait_row *row = ARRAY_PUSH(rows, *count);
-        *row = (struct wait_row){ "", n, percentile(group, n, 50), percentile(group, n, 90),
-                                  percentile(group, n, 99), percentile(group, n, 100) };
+        *row = (struct wait_row){ "",
+                                  n,
+                                  percentile(group, n, 50),
+                                  percentile(group, n, 90),
+                                  percentile(group, n, 99),
+                                  percentile(group, n, 100) };
         name_group(row, group, grouping);
     }
     free(waits);

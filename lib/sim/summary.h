@@ -27,7 +27,8 @@ enum wait_grouping {
 };
 
 /* The caller frees the rows. */
-struct wait_row *summary_waits(const struct replay *replay, enum wait_grouping grouping, size_t *count);
+struct wait_row *summary_waits(const struct replay *replay, enum wait_grouping grouping,
+                               size_t *count);
 
 struct host_use {
     double hours;  /* from its start to its removal; or to the last task's end, if it stays */

@@ -53,7 +53,8 @@ static bool uses_decimal_comma(const struct reader *reader)
     bool found = false;
     while (!found && csv_next(ahead, &ignored) == CSV_ROW)
         for (unsigned column = 0; column < COLUMNS; column++)
-            found |= holds_numbers(column) && is_decimal_comma(csv_cell(ahead, reader->columns.at[column]));
+            found |= holds_numbers(column) &&
+                     is_decimal_comma(csv_cell(ahead, reader->columns.at[column]));
     csv_free(ahead);
     free(ahead);
     return found;
@@ -68,8 +69,10 @@ static bool read_cell(struct reader *reader, unsigned column, struct span *cell,
     if (!holds_numbers(column))
         return true;
     if (strchr(cell->data, reader->decimal_comma ? '.' : ','))
-        return fail(err, "%s could be read in two ways; use one decimal mark throughout, and no "
-                    "thousands separator", word_quote(*cell).text);
+        return fail(err,
+                    "%s could be read in two ways; use one decimal mark throughout, and no "
+                    "thousands separator",
+                    word_quote(*cell).text);
     char *comma = strchr(cell->data, ',');
     if (comma)
         *comma = '.';
@@ -82,14 +85,16 @@ static bool parse_time(struct span cell, int64_t most_ms, int64_t *ms, struct er
     double seconds = 0;
     unsigned parts = 0;
     const char *at = cell.data;
-    for (char *end; parts < 3 && (isdigit((unsigned char)*at) || *at == '.'); at = end + (*end == ':' && parts < 3)) {
+    for (char *end; parts < 3 && (isdigit((unsigned char)*at) || *at == '.');
+         at = end + (*end == ':' && parts < 3)) {
         seconds = 60 * seconds + strtod(at, &end);
         parts++;
     }
     if (*at == '\0' && (parts == 1 || parts == 3) && !strpbrk(cell.data, "xX") && at[-1] != ':')
         *ms = seconds * 1000 <= (double)most_ms ? llround(seconds * 1000) : INT64_MAX;
     else if (!duration_parse(cell, ms, err))
-        return fail(err, "%s is not a time; write seconds, as in 90.5, or 1m30s", word_quote(cell).text);
+        return fail(err, "%s is not a time; write seconds, as in 90.5, or 1m30s",
+                    word_quote(cell).text);
     return *ms <= most_ms || fail(err, "%s is too long a time", word_quote(cell).text);
 }
 
@@ -111,7 +116,8 @@ static bool parse_name(struct trace *trace, struct span cell, const char **name,
     return true;
 }
 
-static bool parse_priority(const struct config *config, struct span cell, int *rank, struct error *err)
+static bool parse_priority(const struct config *config, struct span cell, int *rank,
+                           struct error *err)
 {
     int64_t priority = 0;
     if (!span_to_int(cell, &priority) || priority < 0 || priority > 255)
@@ -157,7 +163,8 @@ static bool intern_request(struct reader *reader, const struct request *request,
     struct request *kept = map_get(requests, buf_text(&reader->key));
     if (!kept) {
         if (map_count(requests) == TRACE_MAX_REQUESTS)
-            return fail(err, "there are more than %d different requests; round the sizes", TRACE_MAX_REQUESTS);
+            return fail(err, "there are more than %d different requests; round the sizes",
+                        TRACE_MAX_REQUESTS);
         kept = xmalloc(sizeof *kept);
         *kept = *request;
         map_put(requests, buf_text(&reader->key), kept);
@@ -175,7 +182,8 @@ static bool read_task(struct reader *reader, struct error *err)
     if (trace->count == TRACE_MAX_TASKS)
         return fail(err, "there are more than %d tasks; replay a part", TRACE_MAX_TASKS);
 
-    struct trace_task task = { .task = { .name = "task", .queue = "celery" }, .line = reader->csv.line };
+    struct trace_task task = { .task = { .name = "task", .queue = "celery" },
+                               .line = reader->csv.line };
     struct request request = { 0 };
     for (unsigned column = 0; column < COLUMNS; column++) {
         if (!parse_cell(reader, column, &task, &request, err)) {
@@ -190,7 +198,8 @@ static bool read_task(struct reader *reader, struct error *err)
     if (!strings_has(&trace->queues, task.task.queue))
         strings_add(&trace->queues, span_of(task.task.queue));
     *ARRAY_PUSH(trace->tasks, trace->count) = task;
-    return trace->queues.count <= MAX_QUEUES || fail(err, "there are more than %d queues", MAX_QUEUES);
+    return trace->queues.count <= MAX_QUEUES ||
+           fail(err, "there are more than %d queues", MAX_QUEUES);
 }
 
 static bool read_tasks(struct reader *reader, struct error *err)

@@ -17,7 +17,8 @@ enum {
     BAR_WIDTH = 40,
 };
 
-static bool read_trace(const char *path, const struct config *config, struct trace *trace, struct error *err)
+static bool read_trace(const char *path, const struct config *config, struct trace *trace,
+                       struct error *err)
 {
     FILE *file = text_equals(path, "-") ? stdin : fopen(path, "rb");
     if (!file)
@@ -31,7 +32,8 @@ static bool read_trace(const char *path, const struct config *config, struct tra
     if (ferror(file))
         error_set(err, "cannot read %s: %s", path, strerror(errno));
     else if (text.len > TRACE_MAX_BYTES)
-        error_set(err, "%s is larger than %s; replay a part", path, size_text(TRACE_MAX_BYTES).text);
+        error_set(err, "%s is larger than %s; replay a part", path,
+                  size_text(TRACE_MAX_BYTES).text);
     else
         ok = trace_read(path, buf_span(&text), config, trace, err);
     (void)fclose(file);
@@ -44,7 +46,8 @@ static int64_t slots_of(const struct capacity *capacity, int64_t slots)
 {
     if (slots > 0)
         return slots;
-    return capacity->cpu_millis ? MIN((capacity->cpu_millis + 999) / 1000, MOST_SLOTS) : DEFAULT_SLOTS;
+    return capacity->cpu_millis ? MIN((capacity->cpu_millis + 999) / 1000, MOST_SLOTS)
+                                : DEFAULT_SLOTS;
 }
 
 /* "large" or "large:3": so many more hosts like that capacity file or template. */
@@ -54,8 +57,10 @@ static bool add_copies(struct replay *replay, struct span item, int64_t slots, s
     char like[NAME_SIZE];
     span_copy(like, sizeof like, span_trim(span_cut(&item, ':')));
     int64_t copies = 1;
-    if (item.len > 0 && (!span_to_int(span_trim(item), &copies) || copies < 1 || copies > MOST_COPIES))
-        return fail(err, "--add: %s is not a count from 1 to %d", word_quote(item).text, MOST_COPIES);
+    if (item.len > 0 &&
+        (!span_to_int(span_trim(item), &copies) || copies < 1 || copies > MOST_COPIES))
+        return fail(err, "--add: %s is not a count from 1 to %d", word_quote(item).text,
+                    MOST_COPIES);
 
     const struct host_template *template = template_find(config, like);
     const struct capacity *capacity = template ? &template->capacity : NULL;
@@ -63,11 +68,13 @@ static bool add_copies(struct replay *replay, struct span item, int64_t slots, s
         if (text_equals(config->hosts[i].name, like))
             capacity = &config->hosts[i].capacity;
     if (!capacity)
-        return fail(err, "--add: there is no capacity file or template called %s", word_quote(span_of(like)).text);
+        return fail(err, "--add: there is no capacity file or template called %s",
+                    word_quote(span_of(like)).text);
 
     for (int64_t i = 0; i < copies; i++) {
         char *name = xasprintf("%s+%zu", like, replay->host_count - config->host_count + 1);
-        replay_add_host(replay, name, capacity, template, template ? template->slots : slots_of(capacity, slots));
+        replay_add_host(replay, name, capacity, template,
+                        template ? template->slots : slots_of(capacity, slots));
         free(name);
     }
     return true;
@@ -81,12 +88,15 @@ static bool apply_options(const struct invocation *call, struct replay *replay, 
     if (given && (!span_to_int(span_of(given), &slots) || slots < 1 || slots > MOST_SLOTS))
         return fail(err, "--slots takes a number from 1 to %d", MOST_SLOTS);
     given = cli_option(call, "boot");
-    if (given && (!duration_parse(span_of(given), &replay->boot_ms, err) || replay->boot_ms > INT32_MAX))
+    if (given &&
+        (!duration_parse(span_of(given), &replay->boot_ms, err) || replay->boot_ms > INT32_MAX))
         return fail(err, "--boot takes a duration, such as 90s");
     replay->autoscale = config->autoscale.provider && !cli_option(call, "no-autoscale");
 
-    for (const struct host_file *file = config->hosts; file < config->hosts + config->host_count; file++)
-        replay_add_host(replay, file->name, &file->capacity, NULL, slots_of(&file->capacity, slots));
+    for (const struct host_file *file = config->hosts; file < config->hosts + config->host_count;
+         file++)
+        replay_add_host(replay, file->name, &file->capacity, NULL,
+                        slots_of(&file->capacity, slots));
     given = cli_option(call, "add");
     for (struct span rest = span_of(given ? given : ""); rest.len > 0;)
         if (!add_copies(replay, span_cut(&rest, ','), slots, err))
@@ -106,7 +116,8 @@ static void show_progress(size_t done, size_t count)
         next_ms = now_ms + 300;
     } else if (now_ms >= next_ms) {
         next_ms = now_ms + 100;
-        (void)fprintf(stderr, "\r[%-*.*s] %zu of %zu tasks", BAR_WIDTH, (int)(done * BAR_WIDTH / count), bar, done, count);
+        (void)fprintf(stderr, "\r[%-*.*s] %zu of %zu tasks", BAR_WIDTH,
+                      (int)(done * BAR_WIDTH / count), bar, done, count);
     }
 }
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/base/json.h"
 #include "lib/sim/summary.h"
 #include "proxy/cli/command.h"
 
@@ -22,16 +23,18 @@ static struct host_use add_up_hours(const struct replay *replay)
     return sum;
 }
 
+static double stock_load(const struct replay_host *host)
+{
+    return (double)host->stock_peak_bytes / (double)MAX(capacity_for_tasks(host->capacity), 1);
+}
+
 /* The host whose memory stock Celery would have stretched furthest, or NULL. */
 static const struct replay_host *worst_under_stock(const struct replay *replay)
 {
     const struct replay_host *worst = NULL;
-    for (size_t i = 0; i < replay->most_hosts; i++) {
-        const struct replay_host *host = replay->hosts[i];
-        if (!worst || host->stock_peak_bytes - capacity_for_tasks(host->capacity) >
-                          worst->stock_peak_bytes - capacity_for_tasks(worst->capacity))
-            worst = host;
-    }
+    for (size_t i = 0; i < replay->most_hosts; i++)
+        if (!worst || stock_load(replay->hosts[i]) > stock_load(worst))
+            worst = replay->hosts[i];
     return worst;
 }
 
@@ -41,8 +44,10 @@ static void print_totals(const struct replay *replay)
     struct lower_bound bound = summary_lower_bound(replay);
     cli_print("tasks         %zu of %zu ran", replay->ran, trace->count);
     if (replay->why_not)
-        cli_print("never ran     %zu; the first is %s", trace->count - replay->ran, replay->why_not);
-    cli_print("makespan      %s, %.2f times the lower bound", duration_text(replay->makespan_ms).text,
+        cli_print("never ran     %zu; the first is %s", trace->count - replay->ran,
+                  replay->why_not);
+    cli_print("makespan      %s, %.2f times the lower bound",
+              duration_text(replay->makespan_ms).text,
               bound.ms ? (double)replay->makespan_ms / (double)bound.ms : 1);
     cli_print("lower bound   %s, set by %s", duration_text(bound.ms).text, bound.cause);
 
@@ -52,7 +57,8 @@ static void print_totals(const struct replay *replay)
                   size_text(worst->stock_peak_bytes).text, worst->name,
                   size_text(capacity_for_tasks(worst->capacity)).text,
                   duration_text(replay->stock_makespan_ms).text,
-                  worst->stock_peak_bytes > capacity_for_tasks(worst->capacity) ? " if it survives" : "");
+                  worst->stock_peak_bytes > capacity_for_tasks(worst->capacity) ? " if it survives"
+                                                                                : "");
 
     struct host_use sum = add_up_hours(replay);
     if (replay->autoscale)
@@ -88,7 +94,8 @@ static void print_hosts(const struct replay *replay)
         cli_print("and %zu more, which --json lists", replay->host_count - shown);
 }
 
-static void print_waits(const struct replay *replay, enum wait_grouping grouping, const char *prefix)
+static void print_waits(const struct replay *replay, enum wait_grouping grouping,
+                        const char *prefix)
 {
     size_t count;
     struct wait_row *rows = summary_waits(replay, grouping, &count);
@@ -122,9 +129,10 @@ static json_t *waits_json(const struct replay *replay, enum wait_grouping groupi
     json_t *list = json_array();
     for (const struct wait_row *row = rows; count > 0; row++, count--)
         json_array_append_new(list,
-            json_pack("{so sI sf sf sf sf}", "group", json_text(row->group), "tasks", (json_int_t)row->tasks,
-                      "median", seconds(row->median_ms), "p90", seconds(row->p90_ms), "p99",
-                      seconds(row->p99_ms), "longest", seconds(row->longest_ms)));
+                              json_pack("{so sI sf sf sf sf}", "group", json_text(row->group),
+                                        "tasks", (json_int_t)row->tasks, "median",
+                                        seconds(row->median_ms), "p90", seconds(row->p90_ms), "p99",
+                                        seconds(row->p99_ms), "longest", seconds(row->longest_ms)));
     free(rows);
     return list;
 }
@@ -135,14 +143,16 @@ static json_t *hosts_json(const struct replay *replay)
     for (size_t i = 0; i < replay->host_count; i++) {
         const struct replay_host *host = replay->hosts[i];
         struct host_use use = summary_host(replay, host);
-        json_array_append_new(list,
+        json_array_append_new(
+            list,
             json_pack("{so sI sI sI sI so sf so sf sf}", "name", json_text(host->name), "slots",
                       (json_int_t)host->slots, "tasks", (json_int_t)host->tasks, "memory",
-                      (json_int_t)capacity_for_tasks(host->capacity), "peak", (json_int_t)host->peak_bytes,
-                      "stock_peak", i < replay->most_hosts ? json_integer(host->stock_peak_bytes) : json_null(),
+                      (json_int_t)capacity_for_tasks(host->capacity), "peak",
+                      (json_int_t)host->peak_bytes, "stock_peak",
+                      i < replay->most_hosts ? json_integer(host->stock_peak_bytes) : json_null(),
                       "memory_use", use.memory, "cpu_use",
-                      host->capacity->cpu_millis ? json_real(use.cpus) : json_null(), "hours", use.hours,
-                      "billed_hours", use.billed));
+                      host->capacity->cpu_millis ? json_real(use.cpus) : json_null(), "hours",
+                      use.hours, "billed_hours", use.billed));
     }
     return list;
 }
@@ -151,12 +161,13 @@ json_t *simulate_report_json(const struct replay *replay)
 {
     struct lower_bound bound = summary_lower_bound(replay);
     struct host_use sum = add_up_hours(replay);
-    return json_pack("{sI sI so sf sf ss sf sf sf so s{so so so}}",
-        "tasks", (json_int_t)replay->trace->count, "ran", (json_int_t)replay->ran,
-        "why_not", replay->why_not ? json_text(replay->why_not) : json_null(),
-        "makespan", seconds(replay->makespan_ms), "lower_bound", seconds(bound.ms), "bound_by", bound.cause,
-        "stock_makespan", seconds(replay->stock_makespan_ms), "host_hours", sum.hours,
-        "billed_hours", sum.billed, "hosts", hosts_json(replay), "waits",
-        "all", waits_json(replay, WAITS_OF_ALL), "by_role", waits_json(replay, WAITS_BY_ROLE),
-        "by_size", waits_json(replay, WAITS_BY_SIZE));
+    return json_pack("{sI sI so sf sf ss sf sf sf so s{so so so}}", "tasks",
+                     (json_int_t)replay->trace->count, "ran", (json_int_t)replay->ran, "why_not",
+                     replay->why_not ? json_text(replay->why_not) : json_null(), "makespan",
+                     seconds(replay->makespan_ms), "lower_bound", seconds(bound.ms), "bound_by",
+                     bound.cause, "stock_makespan", seconds(replay->stock_makespan_ms),
+                     "host_hours", sum.hours, "billed_hours", sum.billed, "hosts",
+                     hosts_json(replay), "waits", "all", waits_json(replay, WAITS_OF_ALL),
+                     "by_role", waits_json(replay, WAITS_BY_ROLE), "by_size",
+                     waits_json(replay, WAITS_BY_SIZE));
 }

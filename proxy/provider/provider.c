@@ -103,8 +103,22 @@ static void poll_run(void *context)
         kill(-run->pid, SIGKILL);
 }
 
+/* The caller frees the array only. */
+static char **environment_with(const char *variable)
+{
+    char **all = NULL;
+    size_t count = 0;
+    size_t name_len = variable ? strcspn(variable, "=") + 1 : 0;
+    for (char **own = environ; *own; own++)
+        if (!variable || strncmp(*own, variable, name_len) != 0)
+            *ARRAY_PUSH(all, count) = *own;
+    *ARRAY_PUSH(all, count) = (char *)variable;
+    *ARRAY_PUSH(all, count) = NULL;
+    return all;
+}
+
 /* In a process group of its own, with none of our descriptors or ignored signals. */
-static int spawn(struct provider_run *run, const char *const *argv)
+static int spawn(struct provider_run *run, const struct provider_job *job)
 {
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
@@ -123,28 +137,29 @@ static int spawn(struct provider_run *run, const char *const *argv)
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK |
                                               POSIX_SPAWN_SETSIGDEF);
 
-    int error = posix_spawn(&run->pid, argv[0], &files, &attributes, (char *const *)argv, environ);
+    char **environment = environment_with(job->variable);
+    int error = posix_spawn(&run->pid, job->argv[0], &files, &attributes, (char *const *)job->argv,
+                            environment);
+    free(environment);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
     return error;
 }
 
-struct provider_run *provider_start(struct loop *loop, const char *const *argv, int64_t timeout_ms,
-                                    void (*done)(void *context, const struct provider_result *),
-                                    void *context)
+struct provider_run *provider_start(struct loop *loop, const struct provider_job *job)
 {
     reap_abandoned();
     struct provider_run *run = xmalloc(sizeof *run);
     *run = (struct provider_run){
         .output = memfd_create("provider-output", MFD_CLOEXEC),
         .errors = memfd_create("provider-errors", MFD_CLOEXEC),
-        .left_ms = timeout_ms,
-        .timeout_ms = timeout_ms,
+        .left_ms = job->timeout_ms,
+        .timeout_ms = job->timeout_ms,
         .timer = timer_new(loop, poll_run, run),
-        .done = done,
-        .context = context,
+        .done = job->done,
+        .context = job->context,
     };
-    int error = run->output < 0 || run->errors < 0 ? errno : spawn(run, argv);
+    int error = run->output < 0 || run->errors < 0 ? errno : spawn(run, job);
     if (error) {
         run->pid = 0;
         (void)snprintf(run->failure, sizeof run->failure, "could not be run: %s", strerror(error));

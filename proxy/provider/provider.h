@@ -17,13 +17,16 @@ struct provider_result {
     struct span errors;
 };
 
-struct provider_run;
+struct provider_job {
+    const char *const *argv; /* from the program's path to a NULL */
+    const char *variable;    /* "NAME=value", added to our environment; or NULL */
+    int64_t timeout_ms;      /* then the program and its children are killed */
+    void (*done)(void *context, const struct provider_result *result);
+    void *context;
+};
 
-/* `argv` ends with NULL, and starts with the program's path. `done` is called once, and not before
- * this returns; the run is then freed. At the time-out, the program and its children are killed. */
-struct provider_run *provider_start(struct loop *loop, const char *const *argv, int64_t timeout_ms,
-                                    void (*done)(void *context, const struct provider_result *),
-                                    void *context);
+/* `done` is called once, and not before this returns; the run is then freed. */
+struct provider_run *provider_start(struct loop *loop, const struct provider_job *job);
 
 /* Stop waiting, with no call of `done`. The program goes on: cutting `up` short could leave half a
  * machine that no list shows. */

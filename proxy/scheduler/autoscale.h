@@ -11,6 +11,9 @@ struct scheduler;
 struct autoscaler *autoscale_open(struct scheduler *scheduler);
 void autoscale_close(struct autoscaler *autoscaler);
 
+/* After a reload. */
+void autoscale_configure(struct autoscaler *autoscaler);
+
 /* At the start of a term: one field of the ledger's hash `autoscale`. */
 void autoscale_restore(struct autoscaler *autoscaler, struct span field, struct span value);
 

@@ -279,6 +279,7 @@ void scheduler_configure(struct scheduler *scheduler, const struct config *confi
     sched_configure(scheduler->sched, config);
     hosts_configure(scheduler);
     workers_configure(scheduler);
+    autoscale_configure(scheduler->autoscaler);
     if (rules_changed)
         lines_sort_all(scheduler);
     scheduler_place_soon(scheduler);

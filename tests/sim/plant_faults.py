@@ -47,7 +47,7 @@ FAULTS = [
      "stake->kept.slots > 0 &&", "stake->kept.slots > 99 &&"),
     ("a guarantee stays on a closed host", "sched/guarantee.c",
      "if (host->gate != HOST_OPEN)", "if (host->gate == HOST_UNSURE)"),
-    ("nothing ever claims", "sched/claim.c", "class->claim_from_ms > sched->now_ms", "true"),
+    ("nothing ever claims", "sched/claim.c", "i < owed; i++", "i < 0; i++"),
     ("tasks claim too early", "sched/claim.c",
      "MIN(sched->config->claim_after_ms, UNLIMITED)", "MIN(sched->config->claim_after_ms, 100)"),
     ("back-fill runs past the claim's time", "sched/runtimes.c",
@@ -74,7 +74,8 @@ def build(directory, scratch, name, right, wrong):
 
 def complaint(program):
     """The rule that the simulation finds broken, or None."""
-    run = subprocess.run([program, RUNS], env={"SEED": "1"}, capture_output=True, text=True)
+    run = subprocess.run([program, RUNS], env={"SEED": "1"}, capture_output=True, text=True,
+                         timeout=600)
     if run.returncode == 0:
         return None
     return run.stdout.splitlines()[1] if run.returncode == 1 else "it crashes"
