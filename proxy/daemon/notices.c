@@ -36,6 +36,7 @@ struct notices {
     struct strings purged;
     json_t *sizes;
     int64_t refused;
+    char last_refused[NAME_SIZE];
     int64_t refusal_logged_ms;
 };
 
@@ -116,6 +117,11 @@ static void on_purged(void *context, const char *queue)
 static void on_refused(void *context, const struct task *task, const char *why)
 {
     struct notices *notices = context;
+
+    /* Celery tries a refused publish once more. */
+    if (text_equals(notices->last_refused, task->id))
+        return;
+    text_copy(notices->last_refused, sizeof notices->last_refused, task->id);
     notices->refused++;
     int64_t now_ms = clock_now_ms();
     if (now_ms - notices->refusal_logged_ms < REFUSAL_LOG_GAP_MS)

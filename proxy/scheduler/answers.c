@@ -28,8 +28,10 @@ static void say(struct scheduler *scheduler, const json_t *question, const char 
     va_start(args, format);
     (void)vsnprintf(text, sizeof text, format, args);
     va_end(args);
-    if (text_equals(key, "done"))
+    if (text_equals(key, "done")) {
         log_info("by command: %s", text);
+        report_publish(scheduler, clock_now_ms()); /* for the `status` that comes next */
+    }
     answer(scheduler, question, json_pack("{so}", key, json_text(text)));
 }
 
@@ -125,9 +127,6 @@ static void drain(struct scheduler *scheduler, const json_t *question)
     if (!host)
         return;
     host_set_draining(scheduler, host, text_equals(json_get_text(question, "ask"), "drain"));
-
-    /* So that whoever is answered finds it in the stats. */
-    report_publish(scheduler, clock_now_ms());
     say(scheduler, question, "done", "%s takes %s", host->name,
         host->draining ? "no new tasks" : "tasks again");
 }

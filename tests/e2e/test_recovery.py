@@ -1,4 +1,6 @@
 """headroom itself, or its ledger, fails: nothing is lost and nothing is overcommitted."""
+import signal
+
 import pytest
 import redis
 
@@ -206,7 +208,12 @@ def test_a_full_redis_loses_nothing(site, journal):
     send_blocked(site, daemon)
     server = site.broker.redis.client
     wait_until(lambda: not server.exists("unacked"), "the worker to have acknowledged")
+
+    # A worker exits if Redis fills up just as it answers a request.
+    daemon.signal(signal.SIGSTOP)
+    assert site.client(direct=True).app.control.ping(["w1@alpha"], timeout=30)
     server.config_set("maxmemory", 1)
+    daemon.signal(signal.SIGCONT)
     with pytest.raises(redis.ResponseError):
         server.set("proof", "that it is full")
     daemon.wait_log("maxmemory")

@@ -78,7 +78,9 @@ static void wake(struct broker *broker)
 
 static void on_poll(void *context)
 {
-    lists_take(context);
+    struct lists *lists = context;
+    lists->broker.silences_workers = ledger_is_full(lists->ledger);
+    lists_take(lists);
 }
 
 static bool is_wrapped(const struct move *move)

@@ -122,6 +122,11 @@ json_t *lists_reply_to(struct broker *broker)
 void lists_control(struct broker *broker, const struct letter *request)
 {
     struct lists *lists = (struct lists *)broker;
+
+    /* A worker that cannot push its reply exits. */
+    if (ledger_is_full(lists->ledger))
+        return;
+    ledger_need_room(lists->ledger);
     char *exchange = xasprintf("%s.pidbox", lists->setup.config->control_exchange);
     struct buf envelope = { 0 };
     envelope_write_letter(request, exchange, &envelope);
