@@ -203,7 +203,9 @@ def test_a_flushed_ledger_is_rebuilt_from_the_broker_and_the_workers(site, journ
 
 
 def test_a_full_redis_loses_nothing(site, journal):
-    daemon = one_host(site)
+    daemon = site.headroom(ALPHA)
+    site.worker("w1@alpha", 4, direct=True)
+    daemon.wait_workers(alpha=1)
     occupy(site)
     send_blocked(site, daemon)
     server = site.broker.redis.client
