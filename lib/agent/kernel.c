@@ -82,6 +82,8 @@ bool kernel_stat(struct span text, struct process_stat *stat)
     skip_words(&rest, 1);
     if (!ok || !next_number(&rest, &stat->start_ticks))
         return false;
+    skip_words(&rest, 15);
+    stat->is_thread = span_is(next_word(&rest), "-1"); /* it has no exit signal */
     stat->forked = flags & PF_FORKNOEXEC;
     /* A process whose first thread has left shows as a zombie while the others run. */
     stat->ended = (span_is(state, "Z") || span_is(state, "X")) && threads <= 1;

@@ -18,6 +18,7 @@ struct process_stat {
     int64_t start_ticks; /* since boot */
     bool forked;         /* and has run no other program since: it shares its parent's pages */
     bool ended;          /* a zombie */
+    bool is_thread;      /* of another process: /proc answers to its id, but does not list it */
 };
 
 bool kernel_stat(struct span text, struct process_stat *stat);

@@ -162,7 +162,7 @@ static void send_report(struct agent *agent, int64_t now_ms)
         agent->report.problem[0] = '\0';
     struct error problem = { "" };
     agent->report.can_limit_cpu =
-        agent->quotas && quotas_cover(agent->quotas, &agent->watch, &problem);
+        agent->quotas && agent->ordered && quotas_cover(agent->quotas, &agent->watch, &problem);
     note_problem(agent, &problem);
     if (agent->unanswered >= MOST_UNANSWERED || !agent->recalled)
         return;

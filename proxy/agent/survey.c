@@ -95,7 +95,7 @@ static struct proc *look_at(struct survey *survey, int64_t pid)
 {
     struct process_stat stat;
     int64_t start_ms = 0;
-    if (!read_stat(survey, pid, &stat, &start_ms))
+    if (!read_stat(survey, pid, &stat, &start_ms) || stat.is_thread)
         stat = (struct process_stat){ .ended = true };
     return census_note(&survey->watch->census, pid, &stat, start_ms);
 }
@@ -130,16 +130,22 @@ static void list_processes(struct survey *survey)
     closedir(proc);
 }
 
-/* The last field of loadavg is the pid given out last: while it stands, no process is new. */
-static bool list_is_due(struct survey *survey, int64_t now_ms)
+/* The last field of loadavg is the pid given out last. While few are new, it is cheaper to try
+ * each of those than to list every process. */
+static void find_new_processes(struct survey *survey, int64_t now_ms)
 {
     const char *field = strrchr(file_read(&survey->scratch, "/proc/loadavg").data, ' ');
     int64_t last_pid = field ? strtoll(field, NULL, 10) : 0;
-    if (last_pid && last_pid == survey->last_pid && now_ms - survey->listed_ms < LIST_EVERY_MS)
-        return false;
+    int64_t new_pids = last_pid - survey->last_pid;
+    if (last_pid <= 0 || new_pids < 0 || new_pids > (int64_t)survey->watch->census.count / 4 ||
+        now_ms - survey->listed_ms >= LIST_EVERY_MS) {
+        survey->listed_ms = now_ms;
+        list_processes(survey);
+    } else {
+        for (int64_t pid = survey->last_pid + 1; pid <= last_pid; pid++)
+            look_at(survey, pid);
+    }
     survey->last_pid = last_pid;
-    survey->listed_ms = now_ms;
-    return true;
 }
 
 /* Missing from the census is no proof, since hidepid or a failed read has the same effect. */
@@ -178,8 +184,7 @@ void survey_processes(struct survey *survey)
 {
     struct watch *watch = survey->watch;
     int64_t now_ms = clock_boot_ms();
-    if (list_is_due(survey, now_ms))
-        list_processes(survey);
+    find_new_processes(survey, now_ms);
     for (size_t i = 0; i < watch->census.count; i++)
         if (!watch->census.items[i]->ended && may_change(watch->census.items[i]))
             look_at(survey, watch->census.items[i]->pid);

@@ -288,12 +288,20 @@ static void resize_heads(struct scheduler *scheduler, const char *task_name)
     }
 }
 
+/* With reject_on_worker_lost the event does not say that the pool child died, and it may come
+ * before the agent's word on that. A task that had outgrown its request is then taken to have. */
+static bool was_killed(const struct charge *charge, const struct lease_end *end)
+{
+    int64_t requested_bytes = charge->request.memory_bytes;
+    bool outgrown = requested_bytes && charge->peak_bytes > requested_bytes;
+    return end->killed || charge->agent_killed ||
+           (end->outcome == OUTCOME_REJECTED && (charge->child_died || outgrown));
+}
+
 void agents_on_lease_end(struct agents *agents, struct lease *lease, const struct lease_end *end)
 {
     const struct charge *charge = charge_of(lease);
-    /* With reject_on_worker_lost, the event does not say that the pool child was killed. */
-    bool killed = end->killed || charge->agent_killed ||
-                  (end->outcome == OUTCOME_REJECTED && charge->child_died);
+    bool killed = was_killed(charge, end);
     if (lease->name[0] && (killed || charge->peak_bytes)) {
         struct task_run run = { charge->request.memory_bytes, charge->peak_bytes,
                                 charge->memory_auto, killed };

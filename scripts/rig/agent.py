@@ -23,7 +23,11 @@ class Agent(Process):
                          site.path(f"agent-{host}"), {"HEADROOM_STATE": site.broker.state_url})
 
     def ready(self) -> bool:
-        return "connected to the ledger" in self.log
+        return "connected to the ledger" in self.log[self._earlier_log:]
+
+    def launch(self) -> None:
+        self._earlier_log = len(self.log)
+        super().launch()
 
     def close(self) -> None:
         status = self.stop() if self.alive else 0

@@ -131,8 +131,9 @@ class Process:
 
     def stop(self, timeout: float = PATIENCE) -> int | None:
         """Send SIGTERM and return the exit status."""
-        self.signal(signal.SIGTERM)
+        # In this order: a SIGCONT while LeakSanitizer checks an ending process hangs it.
         self.resume()
+        self.signal(signal.SIGTERM)
         try:
             return self.wait(timeout)
         finally:

@@ -96,12 +96,13 @@ def reaction(bench):
 
 def run(bench):
     medians = bench.measure(f"The agent, with {TASKS} tasks running", partial(cost, bench))
-    bench.target("agent: CPU, % of a core", medians["% of a core"], at_most=1)
-    bench.target("agent: RSS, MiB", medians["MiB RSS"], at_most=5)
+    bench.target("CPU, % of a core", medians["% of a core"], at_most=1)
+    # Most of its RSS is libraries' code, which the workers map too. PSS counts its part of that.
+    bench.target("PSS, MiB", medians["MiB PSS"], at_most=5)
 
     seconds = bench.measure("From the end of a process of 3G to the task that it held back",
                             partial(reaction, bench), "s")
-    bench.target("agent: work resumes, s", seconds, at_most=1)
+    bench.target("work resumes, s", seconds, at_most=1)
 
     for kind in ("redis", "rabbitmq"):
         medians = bench.measure(f"Task start to pin, on {kind}", partial(start_to_pin, bench, kind))

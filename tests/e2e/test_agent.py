@@ -162,7 +162,8 @@ def test_the_task_furthest_over_its_request_is_ended_if_the_host_says_so(site, j
 
 
 def test_sizes_are_learned_from_private_pages_and_survive_a_restart(site, journal):
-    daemon = site.headroom(ALPHA, conf="[task *]\nmemory = auto\nmemory_start = 700M")
+    rule = "[task {}]\nmemory = auto\nmemory_start = {}\n".format
+    daemon = site.headroom(ALPHA, conf=rule("agent.*", "700M") + rule("rig.*", "200M"))
     start_worker(site, concurrency=1)
     site.start(Agent(site))
     wait_verified(daemon)
@@ -190,10 +191,11 @@ def test_sizes_are_learned_from_private_pages_and_survive_a_restart(site, journa
     journal.release("second")
     daemon.wait_idle()
 
-    site.send("killed", task="rig.late", hold=True)
+    site.send("killed", task="rig.late", allocate=210 * MIB, hold=True)
+    wait_agent(daemon, lambda agent: agent["used"] >= 210 * MIB, "the task's memory")
     journal.kill(journal.wait_started("killed"))
     journal.wait_started("killed", times=2)
-    assert charged(daemon) == 1400 * MIB
+    assert charged(daemon) == 400 * MIB
 
 
 @needs_two_cores

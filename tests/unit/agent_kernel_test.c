@@ -28,7 +28,12 @@ START_TEST(a_programs_name_cannot_shift_the_fields_of_stat)
     ck_assert(kernel_stat(span_of("1 (a) Z 7 1 1 0 -1 0 1 0 0 0 0 0 0 0 20 0 1 0 9 0"), &stat));
     ck_assert(stat.ended && !stat.forked);
     ck_assert(kernel_stat(span_of("1 (a) Z 7 1 1 0 -1 0 1 0 0 0 0 0 0 0 20 0 3 0 9 0"), &stat));
-    ck_assert(!stat.ended);
+    ck_assert(!stat.ended && !stat.is_thread);
+    ck_assert(
+        kernel_stat(span_of("2 (a) S 7 1 1 0 -1 64 1 0 0 0 0 0 0 0 20 0 3 0 9 1 2 3 4 5 6 7 8 "
+                            "9 10 11 12 13 14 15 -1 0"),
+                    &stat));
+    ck_assert(stat.is_thread);
 }
 
 START_TEST(files_and_shared_memory_are_not_private)
