@@ -156,7 +156,7 @@ def test_the_redis_permissions_that_it_names_are_enough(site, broker, tmp_path):
     site.send("later", "5G", countdown=0.2)
     site.journal.wait_ended("first", "later")
     daemon.wait_idle()
-    for command in "status", "tasks", "why", "reload", "drain alpha", "bypass on":
+    for command in "status", "tasks", "why", "sizes", "reload", "drain alpha", "bypass on":
         daemon.run(*command.split())
     assert [(entry["context"], entry["object"]) for entry in admin.acl_log()] == []
 
