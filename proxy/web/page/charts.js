@@ -81,14 +81,14 @@ function plot(title, series, unit, history, width, pointed) {
     ticks.map((tick) => [
       svg("path", { class: "grid", d: `M${MARGIN.left},${y(tick)}H${right}` }),
       svg("text", { x: MARGIN.left - 6, y: y(tick) + 4, "text-anchor": "end" }, unit.text(tick))]),
-    timeTicks(history).filter(([time]) => x(time) < width - 18).map(([time, text]) =>
+    !pointed && timeTicks(history).filter(([time]) => x(time) < width - 18).map(([time, text]) =>
       svg("text", { x: x(time), y: HEIGHT - 4, "text-anchor": "middle" }, text)),
     series.map(({ runs }, index) => svg("g", { class: `series-${index}` },
       index === 0 && svg("path", { class: "area", d: runs.map(area).join("") }),
       svg("path", { class: "line", d: runs.map((run) => `M${path(run)}h0`).join("") }))),
     pointed && [
       svg("path", { class: "pointer", d: `M${x(pointed)},${MARGIN.top}V${floor}` }),
-      svg("text", { x: MARGIN.left + 4, y: MARGIN.top + 12 },
+      svg("text", { x: Math.min(x(pointed), width - 40), y: HEIGHT - 4, "text-anchor": "middle" },
         clock(pointed, { weekday: "short", hour: "2-digit", minute: "2-digit", second: "2-digit" }))]);
 }
 
