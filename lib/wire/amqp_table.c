@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "lib/wire/utf8.h"
+#include "lib/base/utf8.h"
 
 static bool take(struct span *rest, uint64_t len, struct span *bytes)
 {
@@ -227,7 +227,8 @@ void amqp_text_to_json(struct span text, struct buf *out)
         unsigned char c = (unsigned char)text.data[i];
         if (c >= 0x20 && c < 0x80 && c != '"' && c != '\\')
             continue;
-        size_t len = c < 0x80 ? 0 : utf8_length((struct span){ text.data + i, text.len - i });
+        uint32_t point;
+        size_t len = c < 0x80 ? 0 : utf8_read((struct span){ text.data + i, text.len - i }, &point);
         if (len) {
             i += len - 1;
             continue;

@@ -9,7 +9,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "lib/wire/utf8.h"
+#include "lib/base/utf8.h"
 
 /* Python refuses to convert a longer integer (sys.int_info.default_max_str_digits). */
 enum {
@@ -86,7 +86,7 @@ static const char *skip_string_rest(const char *at, const char *end, bool *escap
             *escaped = true;
             at = skip_escape(at, end, &point);
         } else {
-            size_t len = utf8_length(between(at, end));
+            size_t len = utf8_read(between(at, end), &point);
             at = len > 1 ? at + len : NULL;
         }
         if (!at)

@@ -1,6 +1,6 @@
 #include "lib/wire/pickle_graph.h"
 
-#include "lib/wire/utf8.h"
+#include "lib/base/utf8.h"
 
 /* Latin-1, but for \uXXXX and \UXXXXXXXX. Python writes a backslash as \u005c. */
 static json_t *expand_escaped(struct span in)

@@ -7,8 +7,8 @@ enum {
     UTF8_LONGEST = 4
 };
 
-/* The length of the character that starts `text`, which is not empty; 0 if it is invalid. */
-size_t utf8_length(struct span text);
+/* Read the character that starts `text`, which is not empty. Returns its length; 0 if invalid. */
+size_t utf8_read(struct span text, uint32_t *point);
 
 /* Write `point` and return its length. What is no character becomes U+FFFD. */
 size_t utf8_write(uint32_t point, char to[UTF8_LONGEST]);

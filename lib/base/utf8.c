@@ -1,4 +1,4 @@
-#include "lib/wire/utf8.h"
+#include "lib/base/utf8.h"
 
 #include <ctype.h>
 
@@ -9,21 +9,22 @@ static bool is_character(uint32_t point)
     return point < 0xd800 || (point >= 0xe000 && point <= 0x10ffff);
 }
 
-size_t utf8_length(struct span text)
+size_t utf8_read(struct span text, uint32_t *point)
 {
     const unsigned char *at = (const unsigned char *)text.data;
+    *point = at[0];
     if (at[0] < 0x80)
         return 1;
     size_t len = 2 + (size_t)(at[0] >= 0xe0) + (size_t)(at[0] >= 0xf0);
     if (at[0] < 0xc0 || at[0] >= 0xf8 || len > text.len)
         return 0;
-    uint32_t point = at[0] & (0x7fU >> len);
+    *point &= 0x7fU >> len;
     for (size_t i = 1; i < len; i++) {
         if ((at[i] & 0xc0) != 0x80)
             return 0;
-        point = point << 6 | (at[i] & 0x3fU);
+        *point = *point << 6 | (at[i] & 0x3fU);
     }
-    return point >= least_point[len] && is_character(point) ? len : 0;
+    return *point >= least_point[len] && is_character(*point) ? len : 0;
 }
 
 size_t utf8_write(uint32_t point, char to[UTF8_LONGEST])
