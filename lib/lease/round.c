@@ -40,13 +40,21 @@ static void invite(struct audience *audience, const struct worker *worker, unsig
     json_array_append_new(*names, json_string(worker->name));
 }
 
+static json_t *arguments_of(unsigned question)
+{
+    if (question == ASK_RATES)
+        return json_pack("{s[s]}", "taskinfoitems", "rate_limit");
+
+    /* Otherwise the reply carries the tasks' arguments, which may be large, or not serializable. */
+    return question == ASK_ACTIVE ? json_pack("{sb}", "safe", true) : NULL;
+}
+
 static void ask(struct fleet *fleet, unsigned question, json_t *names)
 {
     char ticket[LABEL_SIZE];
     (void)snprintf(ticket, sizeof ticket, CONTROL_TICKET_PREFIX "%s:%" PRIu64 ":%u", fleet->nonce,
                    question == PING ? fleet->serializer : fleet->rounds, question);
-    json_t *arguments =
-        question == ASK_RATES ? json_pack("{s[s]}", "taskinfoitems", "rate_limit") : NULL;
+    json_t *arguments = arguments_of(question);
     struct control_request request = { question == PING ? "ping" : methods[question], arguments,
                                        names, ticket, fleet->serializer };
     fleet->actions.control(fleet->context, &request);

@@ -75,8 +75,8 @@ struct broker_ops {
     /* Whether the originals are swept: off during a bypass. Off until first set. */
     void (*sweep)(struct broker *broker, bool on);
 
-    /* A door has diverted a task. */
-    void (*wake)(struct broker *broker);
+    /* A door has diverted a task of a watched queue. */
+    void (*wake)(struct broker *broker, const char *queue);
 
     void (*move)(struct broker *broker, struct message *message, const struct move *move);
 

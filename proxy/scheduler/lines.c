@@ -227,7 +227,7 @@ static bool is_split(struct line *line)
 void line_review(struct line *line, int64_t now_ms)
 {
     const struct window *window = &line->window;
-    if (!line->key || window->peeking)
+    if (!line->key || window->peeking || !line->queue->found)
         return;
     if (window->length == 0 && !window->unsure) {
         if (now_ms - line->used_ms > EMPTY_LINE_KEPT_MS)

@@ -92,6 +92,17 @@ void lookups_free(struct scheduler *scheduler)
     }
 }
 
+/* A task whose line is being sorted again may have passed intake since it was found. */
+static struct line *present_line(struct scheduler *scheduler, const struct whereabouts *found)
+{
+    if (found->line && found->line->key)
+        return found->line;
+    struct sizing sizing;
+    struct error err;
+    size_task(scheduler, &found->ticket, false, &sizing, &err);
+    return found->queue->found ? line_for(found->queue, &found->ticket, &sizing) : NULL;
+}
+
 void lookup_directive(struct scheduler *scheduler, const struct whereabouts *found,
                       enum directive_kind kind, const struct request *request)
 {
@@ -102,8 +113,11 @@ void lookup_directive(struct scheduler *scheduler, const struct whereabouts *fou
         queue_drain(found->queue, PLACE_PARKED);
     } else if (found->kind == PLACE_DELAY && kind == DIRECTIVE_DROP) {
         queue_index_delayed(found->queue, ticket->id, NULL);
-    } else if (found->line) {
-        found->line->needs_sorting = true;
-        line_review(found->line, now_ms);
+    } else if (found->kind == PLACE_HOLD) {
+        struct line *line = present_line(scheduler, found);
+        if (!line)
+            return;
+        line->needs_sorting = true;
+        line_review(line, now_ms);
     }
 }

@@ -315,7 +315,7 @@ void scheduler_hear(struct scheduler *scheduler, const json_t *notice)
     json_t *item;
     json_array_foreach(json_object_get(notice, "diverted"), i, item)
         if (named_queue(scheduler, item))
-            scheduler->broker->ops->wake(scheduler->broker);
+            scheduler->broker->ops->wake(scheduler->broker, json_string_value(item));
     json_array_foreach(json_object_get(notice, "purged"), i, item) {
         struct queue *queue = named_queue(scheduler, item);
         if (queue)

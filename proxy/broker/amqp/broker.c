@@ -101,9 +101,9 @@ static void on_opened(void *context)
 }
 
 /* RabbitMQ pushes what reaches an inbox. */
-static void wake(struct broker *broker)
+static void wake(struct broker *broker, const char *queue)
 {
-    (void)broker;
+    (void)broker, (void)queue;
 }
 
 static json_t *plan_host_queue(struct broker *broker, const char *host, const char *worker,

@@ -34,7 +34,7 @@ static void on_slots(void *context, const struct reply *reply)
     struct lists *lists = context;
     struct kept_place *kept = next_awaited(lists);
     struct watched *queue = map_get(&lists->queues, kept->place.queue);
-    queue->found = true;
+    queue->found = queue->awake = true;
     queue->slot_count = reply_count(reply);
     int64_t *counts = xmalloc(queue->slot_count * sizeof *counts);
     for (size_t slot = 0; slot < queue->slot_count; slot++)
@@ -71,8 +71,9 @@ static void sweep(struct broker *broker, bool on)
     ((struct lists *)broker)->sweeping = on;
 }
 
-static void wake(struct broker *broker)
+static void wake(struct broker *broker, const char *queue)
 {
+    lists_wake((struct lists *)broker, queue);
     lists_take((struct lists *)broker);
 }
 
@@ -80,6 +81,7 @@ static void on_poll(void *context)
 {
     struct lists *lists = context;
     lists->broker.silences_workers = ledger_is_full(lists->ledger);
+    lists_wake_all(lists);
     lists_take(lists);
 }
 

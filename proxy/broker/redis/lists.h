@@ -21,6 +21,7 @@ struct watched {
     char *name;
     bool managed;
     bool found;
+    bool awake; /* the next take looks at it: with many queues, looking at all would be slow */
     size_t slot_count;
 };
 
@@ -72,6 +73,8 @@ const char *lists_named_key(struct lists *lists, const char *name);
 
 /* take.c */
 
+void lists_wake(struct lists *lists, const char *queue);
+void lists_wake_all(struct lists *lists);
 void lists_take(struct lists *lists);
 void lists_drain(struct broker *broker, const struct place *place);
 

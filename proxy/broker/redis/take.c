@@ -84,6 +84,19 @@ static bool read_message(const struct reply *pairs, size_t index, struct message
     return true;
 }
 
+void lists_wake(struct lists *lists, const char *queue)
+{
+    struct watched *watched = map_get(&lists->queues, queue);
+    if (watched)
+        watched->awake = true;
+}
+
+void lists_wake_all(struct lists *lists)
+{
+    for (struct map_walk at = map_walk(&lists->queues); map_next(&at);)
+        ((struct watched *)at.value)->awake = true;
+}
+
 static void show(struct lists *lists, const struct reply *pairs, size_t count)
 {
     struct source_names *names = xmalloc(count * sizeof *names);
@@ -94,6 +107,8 @@ static void show(struct lists *lists, const struct reply *pairs, size_t count)
     for (size_t i = 0; i < count && readable; i++)
         readable = read_message(pairs, i, &lists->messages[i], &names[i], &lists->grasped[i]);
 
+    for (size_t i = 0; i < count && readable; i++)
+        lists_wake(lists, names[i].queue);
     if (readable) {
         ledger_write(lists->ledger, "grasp", lists_named_key(lists, HAND));
         lists->setup.handlers->intake(lists->setup.context, lists->messages, count);
@@ -145,6 +160,8 @@ static void on_taken(void *context, const struct reply *reply)
     size_t count = reply_count(reply_at(reply, 0)) / 2;
     if (count)
         show(lists, reply_at(reply, 0), count);
+    if (count == BATCH)
+        lists_wake_all(lists); /* some may not have had their turn */
     update_drains(lists, reply_at(reply, 1));
     lists->taking = false;
     if (count || lists->wanted || !STAILQ_EMPTY(&lists->drains))
@@ -168,11 +185,14 @@ static void add_drains(struct lists *lists)
     }
 }
 
-static void add_queue(struct lists *lists, const struct watched *queue)
+static void add_queue(struct lists *lists, struct watched *queue)
 {
+    if (!queue->found || !queue->awake)
+        return;
+    queue->awake = false;
     static const enum place_kind oldest_first[] = { PLACE_DELAY, PLACE_ORIGINAL, PLACE_INBOX };
     const struct config *config = lists->setup.config;
-    for (size_t step = 0; queue->found && step < config->priority_step_count; step++) {
+    for (size_t step = 0; step < config->priority_step_count; step++) {
         for (size_t i = 0; i < COUNT_OF(oldest_first); i++) {
             struct place place = { oldest_first[i], queue->name, config->priority_steps[step], 0,
                                    NULL };
