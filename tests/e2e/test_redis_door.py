@@ -18,8 +18,8 @@ BAD_TASK = envelope(request_memory="lots")
 SEP = "\x06\x16"
 
 
-def door_client(door, **keywords):
-    return redis.Redis.from_url(door.url, socket_timeout=60, **keywords)
+def door_client(door):
+    return redis.Redis.from_url(door.url, socket_timeout=60)
 
 
 def comparable(replies):
@@ -149,7 +149,7 @@ def test_length_and_purge_cover_every_place_where_tasks_wait(bare_site):
 
 def test_an_open_connection_follows_the_bypass(site):
     door = site.headroom(args=DOOR_ONLY)
-    client, direct = door_client(door, single_connection_client=True), site.broker.redis.client
+    client, direct = door_client(door), site.broker.redis.client
     identity = client.client_id()
     for switch, fenced in (("on", False), ("off", True)):
         door.run("bypass", switch)

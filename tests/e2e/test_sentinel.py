@@ -6,7 +6,7 @@ import redis
 
 from resp import DOOR_ONLY, INBOX, ask, command, connect, converse, envelope, read_all
 from rig import GIB, RedisServer, wait_until
-from scenes import finish_in_turn, occupy, one_host, send_blocked
+from scenes import ALPHA, finish_in_turn, occupy, send_blocked
 
 LOGIN = command("AUTH", "secret")
 
@@ -79,7 +79,9 @@ def test_a_mistaken_setting_is_named(bare_site, setting, expected):
 
 def test_running_and_held_tasks_come_through_the_death_of_the_master(bare_site):
     cluster = Cluster(bare_site, sentinels=3)
-    daemon = one_host(bare_site, proxy=cluster.settings)
+    daemon = bare_site.headroom(ALPHA, proxy=cluster.settings)
+    # After a reconnect, a prefork pool may put a new task behind one that is running.
+    bare_site.worker("w1@alpha", 4, pool="threads")
     occupy(bare_site)
     send_blocked(bare_site, daemon)
     cluster.wait_replicated()
