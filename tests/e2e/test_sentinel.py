@@ -89,7 +89,7 @@ def test_running_and_held_tasks_come_through_the_death_of_the_master(bare_site):
     cluster.sentinels[0].kill()
     cluster.master.kill()
     daemon.state = cluster.replica.client
-    wait_until(lambda: cluster.replica.client.info()["role"] == "master", "the failover")
+    daemon.wait_log("the sentinels name a new master")
     bare_site.send("small", "1G")
     bare_site.journal.wait_ended("small")
     assert "second" not in bare_site.journal.started()
