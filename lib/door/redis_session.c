@@ -27,6 +27,7 @@ struct redis_session {
     enum flow flow;
     bool waiting;       /* the client is paused until every reply has come */
     bool must_be_asked; /* for a login, which Redis has not yet been seen to do */
+    bool has_popped;
 
     struct resp_scan scan;
     size_t scanned; /* of the command that is kept */
@@ -232,6 +233,7 @@ static void follow(struct redis_session *session, const struct redis_command *co
 static bool handle(struct redis_session *session, struct span bytes)
 {
     struct redis_command command = redis_command_of(bytes);
+    session->has_popped |= command.verb && command.verb->treatment == TREAT_POP;
     if (command.verb && command.verb->treatment == TREAT_FOLLOW)
         follow(session, &command);
     else if (command.verb && command.verb->treatment == TREAT_CLIENT)
@@ -381,6 +383,11 @@ bool redis_session_is_at_rest(const struct redis_session *session)
         return replies->untracked;
     return session->flow == FLOW_KEEP && !replies->awaited.count && !replies->reply.type &&
            !replies->in_multi && !replies->watching;
+}
+
+bool redis_session_has_popped(const struct redis_session *session)
+{
+    return session->has_popped;
 }
 
 struct redis_session *redis_session_new(const struct redis_world *world, void *context,

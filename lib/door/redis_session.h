@@ -21,3 +21,6 @@ void redis_session_from_broker(struct redis_session *session, struct span bytes)
 
 /* No command, reply or transaction is under way. */
 bool redis_session_is_at_rest(const struct redis_session *session);
+
+/* The client has asked to take from a list, as a worker does. */
+bool redis_session_has_popped(const struct redis_session *session);

@@ -11,7 +11,6 @@
 
 enum {
     SPARE_DESCRIPTORS = 64, /* for the scheduler's links, the web page and reloads */
-    DRAIN_TICK_MS = 50,
 };
 
 struct door {

@@ -99,12 +99,19 @@ static bool may_close(void *session)
     return redis_session_is_at_rest(session);
 }
 
+/* kombu notes a popped task in `unacked` over another connection, and loses it if that fails. */
+static bool closes_first(void *session)
+{
+    return redis_session_has_popped(session);
+}
+
 /* Clients take these two errors, unlike others, for a lost connection, and so try again. */
 const struct door_protocol redis_door_protocol = {
     .open = open_session,
     .close = close_session,
     .receive = { [SIDE_CLIENT] = from_client, [SIDE_BROKER] = from_broker },
     .may_close = may_close,
+    .closes_first = closes_first,
     .when_full = "-ERR max number of clients reached\r\n",
     .when_unreachable = "-LOADING headroom cannot reach Redis; its log says why\r\n",
 };

@@ -17,6 +17,8 @@ enum {
     LINGER_MS = 1000,
     LAST_WRITE_MS = 30000,
     NEWCOMER_MS = 1000,
+    FIRST_CLOSES_MS = 3000, /* the longest that others wait for those that close first */
+    OTHERS_AFTER_MS = 500,
     LOG_LINES_PER_SECOND = 20,
 };
 
@@ -136,10 +138,19 @@ static bool count_buffers(struct relay *relay)
     return !grew || bytes <= SMALL_BYTES || relays->buffered_bytes <= budget;
 }
 
+static bool closes_first(const struct relay *relay)
+{
+    const struct door_protocol *protocol = relay->relays->protocol;
+    return relay->state == RELAY_OPEN && protocol->closes_first &&
+           protocol->closes_first(relay->session);
+}
+
 /* A connection that has only just come is about to say what it came for. */
 static bool may_close(struct relay *relay)
 {
     if (llabs(clock_now_ms() - relay->accepted_ms) < NEWCOMER_MS || relay->buffered_bytes)
+        return false;
+    if (relay->relays->drain_ticks < relay->relays->others_from_tick && !closes_first(relay))
         return false;
     return relay->state == RELAY_SILENT ||
            (relay->state == RELAY_OPEN && relay->relays->protocol->may_close(relay->session));
@@ -377,7 +388,10 @@ void relays_tell_bypass(struct relays *relays)
 void relays_close_harmless(struct relays *relays)
 {
     struct relay *relay;
+    bool patient = ++relays->drain_ticks < FIRST_CLOSES_MS / DRAIN_TICK_MS;
     LIST_FOREACH(relay, &relays->all, link) {
+        if (patient && closes_first(relay))
+            relays->others_from_tick = relays->drain_ticks + OTHERS_AFTER_MS / DRAIN_TICK_MS;
         if (relay->state != RELAY_CLOSING)
             settle_soon(relay);
     }

@@ -46,6 +46,10 @@ struct door_protocol {
      * and from time to time, while no bytes are kept or waiting to be written. It may send. */
     bool (*may_close)(void *session);
 
+    /* Whether the client takes tasks here, and needs its other connections to keep them safe. The
+     * others are then closed a moment later. May be NULL. */
+    bool (*closes_first)(void *session);
+
     /* Last words for a client that gets no session, or NULL: the door is at max_connections; the
      * broker cannot be reached. */
     const char *when_full;

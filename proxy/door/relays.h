@@ -6,6 +6,10 @@
 #include "proxy/door/relay.h"
 #include "proxy/net/dial.h"
 
+enum {
+    DRAIN_TICK_MS = 50
+};
+
 /* The door fills in the first group of fields, and zeroes the rest. */
 struct relays {
     struct door_settings settings;
@@ -21,6 +25,9 @@ struct relays {
     struct relay *running;
     struct buf gathered[SIDES];
 
+    unsigned drain_ticks;
+    unsigned others_from_tick; /* when those that do not close first may follow */
+
     int64_t log_second;
     unsigned log_lines;
 };
@@ -30,7 +37,7 @@ void relays_add(struct relays *relays, struct socket client);
 
 void relays_tell_bypass(struct relays *relays);
 
-/* While draining: close those that can be closed now. */
+/* Every DRAIN_TICK_MS while draining: close those that can be closed now. */
 void relays_close_harmless(struct relays *relays);
 
 /* Close every connection at once, with no last words. */

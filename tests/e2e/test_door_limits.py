@@ -224,3 +224,18 @@ def test_draining_waits_for_transactions_and_blocked_pops(site):
         direct.lpush("other", "a")
         assert read_all(blocked) == command("other", "a")
     assert door.wait() == 0
+
+
+def test_draining_leaves_a_worker_its_other_connections_while_it_may_pop(site):
+    door = site.headroom(args=DOOR_ONLY, proxy={"drain_timeout": "60s"})
+    direct = site.broker.redis.client
+    with connect(door.port) as popping, connect(door.port) as noting:
+        popping.sendall(command("BRPOP", "other", 0))
+        assert ask(noting, "PING") == PONG
+        # A connection is spared for its first second anyway.
+        holds_for(1.1, lambda: door.alive)
+        door.signal(signal.SIGTERM)
+        holds_for(0.4, lambda: ask(noting, "PING") == PONG, "the other connection is served")
+        direct.lpush("other", "a")
+        assert read_all(popping) == command("other", "a")
+        assert read_all(noting) == b""

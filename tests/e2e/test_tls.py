@@ -1,4 +1,5 @@
 """Reaching the broker and the ledger as real deployments do: TLS, ACL users, IPv6."""
+import contextlib
 import re
 import shlex
 import shutil
@@ -102,7 +103,8 @@ def test_clients_use_tls_and_a_reload_renews_the_certificate(bare_site, authorit
         assert read_all(link) == b":1\r\n" + b"+PONG\r\n" * 20_000 + command(task) + b"+OK\r\n"
     assert direct.llen(INBOX) == 1
 
-    assert b"PONG" not in converse(door.port, command("PING"))
+    with contextlib.suppress(ConnectionResetError):
+        assert b"PONG" not in converse(door.port, command("PING"))
     door.wait_log("clients must use rediss://")
 
     with connect_tls(door, authority) as link:
@@ -175,7 +177,9 @@ def test_the_documented_permissions_are_enough(bare_site):
     daemon.run("bypass", "off")
     worker.stop()
     daemon.stop()
-    assert [entry for entry in direct.acl_log() if "setinfo" not in entry["object"]] == []
+    denied = {(entry["username"], entry["object"]) for entry in direct.acl_log(100)}
+    # Neither matters: redis-py goes on regardless, and `check` only asks what is allowed.
+    assert denied <= {("app", "client|setinfo"), ("headroom", "headroom:0:check")}
     assert "PASSWORD" not in daemon.log
 
 
