@@ -196,7 +196,7 @@ def test_an_upgrade_refuses_no_connection_and_doubles_no_task(site):
     for publisher in publishers:
         publisher.start()
     try:
-        for _ in range(3):
+        for _ in range(12):
             new = site.headroom(args=DOOR_ONLY, port=old.port, proxy={"drain_timeout": "30s"})
             new.wait_log(f"127.0.0.1:{old.port}")
             assert old.stop() == 0
