@@ -5,9 +5,11 @@ from functools import partial
 from standins import HOSTS, Standins, cpu_seconds
 
 WORKERS = 100
+ROUND = 20_000
+MEBIBYTES = 4096  # so 16 fit each host, and the rest of a round may have to wait
 
 
-def measure(bench, count, admitted):
+def measure(bench, rounds, admitted, at_once=True):
     with bench.site() as site:
         processes = {"Redis": site.broker.redis}
         if admitted:
@@ -16,19 +18,24 @@ def measure(bench, count, admitted):
         workers.run_tasks(2000)  # headroom learns that the task is short
         before = {name: cpu_seconds(process) for name, process in processes.items()}
         start = time.monotonic()
-        workers.run_tasks(count)
+        for _ in range(rounds):
+            workers.run_tasks(ROUND, at_once, mebibytes=MEBIBYTES)
         if admitted:
             site.door.wait_for(lambda: not site.door.state.exists("headroom:leases"), "to end all")
+        count = rounds * ROUND
         return {"tasks/s": count / (time.monotonic() - start),
                 **{f"µs of CPU a task, {name}": (cpu_seconds(process) - before[name]) / count * 1e6
                    for name, process in processes.items()}}
 
 
 def run(bench):
-    count = bench.size(100_000, 20_000)
+    rounds = bench.size(5, 1)
+    peers = {"bare LPUSH and BRPOP": partial(measure, bench, rounds, False),
+             "headroom": partial(measure, bench, rounds, True),
+             "headroom, nine in ten held first": partial(measure, bench, rounds, True, False)}
     found = bench.compare(f"Publish to end event on Redis, with stand-ins for {WORKERS} workers",
-                          {"bare LPUSH and BRPOP": partial(measure, bench, count, False),
-                           "headroom": partial(measure, bench, count, True)})
-    rate = found["headroom"]["tasks/s"]
-    bench.target("tasks a second", rate, at_least=10_000)
-    bench.target("ratio to bare", rate / found["bare LPUSH and BRPOP"]["tasks/s"])
+                          peers)
+    bare = found.pop("bare LPUSH and BRPOP")["tasks/s"]
+    for name, figures in found.items():
+        bench.target(f"{name}: tasks a second", figures["tasks/s"], at_least=10_000)
+        bench.target(f"{name}: ratio to bare", figures["tasks/s"] / bare)

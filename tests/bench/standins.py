@@ -28,10 +28,15 @@ class Standins(Process):
         subprocess.run([self._bench.build / "bench/redis_publisher", self._port,
                         *map(str, (count, mebibytes, sizes))], check=True)
 
-    def run_tasks(self, count, **keywords):
-        """Publish, and wait until exactly that many more are done."""
+    def run_tasks(self, count, at_once=True, **keywords):
+        """Publish, and wait until exactly that many more are done.
+
+        Unless `at_once`, the workers are paused until the last is published."""
         self._expected += count
+        if not at_once:
+            self.pause()
         self.publish(count, **keywords)
+        self.resume()
         self.wait_for(lambda: self.log.split()[-1:] == [str(self._expected)], "to finish", 300)
 
 
