@@ -13,10 +13,14 @@ from rig import Journal, wait_until
 from rig.agent import family
 
 MEAN_GAP = 1.3
-WARM_SHUTDOWN_PATIENCE = 15
+PATIENCE = 15  # for a worker to start, or to shut down warmly
 
 BRIEF = [0.1, 0.5, 1, 2]
-ANY = [0.3, 1, 2, 4, 7, 12]  # past a leader's lock, and past the silence that closes a worker
+ANY = BRIEF * 2 + [4, 7, 12]  # past a leader's lock, and past the silence that closes a worker
+
+# lost_after counts from the start of a leader's term. So the schedulers are spared in every other
+# spell of this many faults, or the leases of dead workers would never end, and nothing would run.
+SPELL = 25
 
 
 @dataclass
@@ -32,30 +36,31 @@ class Fault:
         return f"{self.verb} {self.target}" + (f" for {self.seconds:g} s" if self.seconds else "")
 
 
-def _kinds(deployment):
+def _kinds(deployment, spare_schedulers):
     """Weight, verbs, targets and durations. What stops everything is rare, so that work goes on."""
-    def links(prefix):
-        return [name for name in deployment.links if name.startswith(prefix)]
-    schedulers, doors = ["scheduler1", "scheduler2"], ["door1", "door2"]
-    kinds = [(18, ["kill", "kill", "pause", "stop"], schedulers, ANY),
-             (12, ["cut", "stall"], links("scheduler"), ANY),
-             (7, ["kill", "pause"], doors, BRIEF),
+    def links(*prefixes):
+        return [name for name in deployment.links if name.startswith(prefixes)]
+    kinds = [(7, ["kill", "pause"], ["door1", "door2"], BRIEF),
              (5, ["cut", "stall"], links("door"), BRIEF),
              (8, ["kill", "pause"], ["agent"], ANY),
-             (18, ["kill", "kill", "pause", "pause", "stop"], WORKERS, ANY),
-             (12, ["cut", "stall"], links(tuple(WORKERS)), ANY),
-             (15, ["kill a child of", "kill a child of", "pause a child of"], WORKERS, BRIEF),
-             (5, ["kill", "pause"], ["redis"], BRIEF + [5])]
-    if "rabbitmq" in deployment.processes:
-        kinds.append((3, ["kill", "pause", "pause"], ["rabbitmq"], BRIEF + [5]))
+             (16, ["kill", "kill", "pause", "pause", "stop"], WORKERS, ANY),
+             (12, ["cut", "stall"], links(*WORKERS), ANY),
+             (14, ["kill a child of", "kill a child of", "pause a child of"], WORKERS, BRIEF)]
+    if not spare_schedulers:
+        kinds += [(45, ["kill", "kill", "pause", "stop"], ["scheduler1", "scheduler2"], ANY),
+                  (25, ["cut", "stall"], links("scheduler"), ANY)]
+        kinds += [(10, ["kill", "pause"], [server], BRIEF + [5])
+                  for server in ("redis", "rabbitmq") if server in deployment.processes]
     return kinds
 
 
 def plan(deployment, count, seed):
     chance = random.Random(seed)
-    kinds = _kinds(deployment)
-    faults = [Fault(*map(chance.choice, choices), gap=chance.uniform(0, 2 * MEAN_GAP))
-              for _, *choices in chance.choices(kinds, [kind[0] for kind in kinds], k=count - 1)]
+    faults = []
+    for number in range(count - 1):
+        kinds = _kinds(deployment, spare_schedulers=number // SPELL % 2)
+        _, *choices = chance.choices(kinds, [weight for weight, *_ in kinds])[0]
+        faults.append(Fault(*map(chance.choice, choices), gap=chance.uniform(0, 2 * MEAN_GAP)))
     faults.insert(chance.randrange(count // 2 + 1), Fault("kill for good", DOOMED))
     return faults
 
@@ -124,7 +129,7 @@ class Storm:
     def _stop(self, process):
         process.signal(signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
-            process.wait(WARM_SHUTDOWN_PATIENCE)
+            process.wait(PATIENCE)
         return self._kill(process)
 
     @contextlib.contextmanager
@@ -147,12 +152,12 @@ class Storm:
 
     def _stop_child(self, worker):
         """Pause a pool child, a busy one if there is one. Return its pid, or None."""
-        def children():
-            return family(worker.pid)[1:] or (not worker.alive and [None])
-        pids = wait_until(children, f"{worker.name} to have a pool")
-        busy = [run.pid for run in Journal(self._journal.directory).runs()
-                if run.end is None and run.pid in pids]
-        return _signal((busy + pids)[0], signal.SIGSTOP)
+        journal = Journal(self._journal.directory)
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: journal.is_ready(worker.pid), timeout=PATIENCE)
+        pids = family(worker.pid)[1:]
+        busy = [run.pid for run in journal.runs() if run.end is None and run.pid in pids]
+        return _signal([*busy, *pids, None][0], signal.SIGSTOP)
 
     def _kill_child(self, worker):
         if pid := self._stop_child(worker):
