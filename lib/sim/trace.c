@@ -32,11 +32,11 @@ static struct span raw_cell(const struct reader *reader, unsigned column)
     return csv_cell(&reader->csv, reader->columns.at[column]);
 }
 
-/* "1,5" and "0,125" are, where "1,500" may not be. */
-static bool is_decimal_comma(struct span cell)
+/* Whether `mark` is plainly a decimal one: so in "1,5" and "0,125", but not in "1,500". */
+static bool is_decimal_mark(struct span cell, char mark)
 {
     struct span fraction = cell;
-    struct span whole = span_cut(&fraction, ',');
+    struct span whole = span_cut(&fraction, mark);
     size_t digits = 0;
     while (digits < fraction.len && isdigit((unsigned char)fraction.data[digits]))
         digits++;
@@ -54,7 +54,7 @@ static bool uses_decimal_comma(const struct reader *reader)
     while (!found && csv_next(ahead, &ignored) == CSV_ROW)
         for (unsigned column = 0; column < COLUMNS; column++)
             found |= holds_numbers(column) &&
-                     is_decimal_comma(csv_cell(ahead, reader->columns.at[column]));
+                     is_decimal_mark(csv_cell(ahead, reader->columns.at[column]), ',');
     csv_free(ahead);
     free(ahead);
     return found;
@@ -68,12 +68,16 @@ static bool read_cell(struct reader *reader, unsigned column, struct span *cell,
     *cell = buf_span(&reader->cell);
     if (!holds_numbers(column))
         return true;
-    if (strchr(cell->data, reader->decimal_comma ? '.' : ','))
+    char *comma = strchr(cell->data, ',');
+    bool has_point = strchr(cell->data, '.') != NULL;
+    /* Among decimal commas, a spreadsheet leaves text such as 1.5G as it was typed. */
+    bool doubtful = reader->decimal_comma ? has_point && (comma || !is_decimal_mark(*cell, '.'))
+                                          : comma != NULL;
+    if (doubtful)
         return fail(err,
                     "%s could be read in two ways; use one decimal mark throughout, and no "
                     "thousands separator",
                     word_quote(*cell).text);
-    char *comma = strchr(cell->data, ',');
     if (comma)
         *comma = '.';
     return true;

@@ -1,0 +1,185 @@
+#include "tests/sim/nodes.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "lib/base/json.h"
+
+/* A request to the node, a reply from it, or an event. */
+struct parcel {
+    struct node *node;
+    int64_t pid;
+    json_t *request;
+    json_t *reply;
+    struct celery_event event;
+};
+
+static void post(struct cluster *cluster, int64_t *way_ms, struct parcel parcel, int64_t from_ms)
+{
+    *way_ms = MAX(*way_ms, from_ms + (chance(20) ? draw(0, cluster->most_delay_ms) : 0));
+    agenda_add(&cluster->post, *way_ms, xmemdup(&parcel, sizeof parcel));
+}
+
+static void send_event(struct cluster *cluster, struct node *node, enum event_kind kind,
+                       const struct job *job)
+{
+    struct parcel parcel = { .node = node,
+                             .event = { .kind = kind, .pid = node->pid, .runtime_ms = -1 } };
+    text_copy(parcel.event.worker, NAME_SIZE, node->name);
+    if (job) {
+        text_copy(parcel.event.id, NAME_SIZE, job->id);
+        parcel.event.retries = kind == EVENT_TASK_RECEIVED ? job->retries : 0;
+    }
+    /* Losing this one makes a warm shutdown look like a crash, which no evidence could undo. */
+    if (kind != EVENT_WORKER_OFFLINE && chance(cluster->lost_percent))
+        return;
+    for (int copies = 1 + chance(cluster->doubled_percent); copies > 0; copies--)
+        post(cluster, &node->events_ms, parcel, cluster->now_ms);
+}
+
+static bool is_addressed(const struct control_request *request, const struct node *node)
+{
+    size_t i;
+    json_t *name;
+    json_array_foreach(request->destination, i, name)
+        if (text_equals(json_string_value(name), node->name))
+            return true;
+    return !request->destination;
+}
+
+void nodes_hear(void *context, const struct control_request *request)
+{
+    struct cluster *cluster = context;
+    for (struct node *node = cluster->nodes; node < cluster->nodes + NODES; node++) {
+        if (!is_addressed(request, node) || chance(cluster->lost_percent / 3))
+            continue;
+        json_t *asked = json_pack("{ss ss?}", "method", request->method, "ticket", request->ticket);
+        post(cluster, &node->requests_ms, (struct parcel){ node, node->pid, .request = asked },
+             cluster->now_ms);
+    }
+}
+
+static json_t *answer(const struct cluster *cluster, struct node *node, const char *method)
+{
+    if (text_equals(method, "add_consumer") || text_equals(method, "cancel_consumer"))
+        node->consumes = text_equals(method, "add_consumer");
+    if (text_equals(method, "stats"))
+        return json_pack("{sI sI s{si}}", "pid", (json_int_t)node->pid, "uptime",
+                         (json_int_t)(cluster->now_ms - node->born_ms) / 1000, "pool",
+                         "max-concurrency", NODE_SLOTS);
+    json_t *list = json_array();
+    if (text_equals(method, "active_queues")) {
+        json_array_append_new(list, json_pack("{ss}", "name", "celery"));
+        if (node->consumes)
+            json_array_append_new(list, json_pack("{ss}", "name", node->host_queue));
+    }
+    for (const struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++)
+        if (text_equals(method, "active") && job->state == JOB_RUNNING && job->node == node)
+            json_array_append_new(list, json_pack("{ss ss}", "id", job->id, "name", "work"));
+    return list;
+}
+
+static void obey(struct cluster *cluster, const struct parcel *parcel)
+{
+    struct node *node = parcel->node;
+    if (!node->pid || node->pid != parcel->pid || node->leaving)
+        return;
+    if (cluster->now_ms < node->paused_until_ms) {
+        struct parcel later = { node, node->pid, .request = json_incref(parcel->request) };
+        agenda_add(&cluster->post, node->paused_until_ms, xmemdup(&later, sizeof later));
+        return;
+    }
+    json_t *body = json_pack("{so}", node->name,
+                             answer(cluster, node, json_get_text(parcel->request, "method")));
+    if (chance(cluster->lost_percent / 3))
+        json_decref(body);
+    else
+        post(cluster, &node->replies_ms,
+             (struct parcel){ .request = json_incref(parcel->request), .reply = body },
+             cluster->now_ms);
+}
+
+void nodes_deliver(struct cluster *cluster, bool drop)
+{
+    int64_t until_ms = drop ? INT64_MAX : cluster->now_ms;
+    for (struct parcel *parcel; (parcel = agenda_take(&cluster->post, until_ms));) {
+        if (!drop && parcel->reply) {
+            fleet_reply(cluster->fleet, json_get_text(parcel->request, "ticket"), parcel->reply,
+                        cluster->now_ms);
+        } else if (!drop && parcel->request) {
+            obey(cluster, parcel);
+        } else if (!drop) {
+            story("%" PRId64 ":   event %d from %s %" PRId64 " %s", cluster->now_ms,
+                  parcel->event.kind, parcel->event.worker, parcel->event.pid, parcel->event.id);
+            fleet_event(cluster->fleet, &parcel->event, cluster->now_ms);
+        }
+        json_decref(parcel->request);
+        json_decref(parcel->reply);
+        free(parcel);
+    }
+}
+
+void node_start(struct cluster *cluster, struct node *node)
+{
+    node->pid = ++cluster->next_pid;
+    node->born_ms = cluster->now_ms;
+    node->paused_until_ms = 0;
+    node->consumes = node->leaving = false;
+    story("%" PRId64 ": %s starts as %" PRId64, cluster->now_ms, node->name, node->pid);
+    send_event(cluster, node, EVENT_WORKER_ONLINE, NULL);
+}
+
+void node_kill(struct cluster *cluster, struct node *node)
+{
+    story("%" PRId64 ": %s is gone", cluster->now_ms, node->name);
+    for (struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++)
+        if (job->state == JOB_RUNNING && job->node == node)
+            job->state = JOB_OVER;
+    node->pid = 0;
+}
+
+void node_leave(struct cluster *cluster, struct node *node)
+{
+    story("%" PRId64 ": %s begins a warm shutdown", cluster->now_ms, node->name);
+    send_event(cluster, node, EVENT_WORKER_OFFLINE, NULL);
+    node->leaving = true;
+}
+
+/* A retry is published before its attempt's end is told; some endings are never told. */
+static void end_job(struct cluster *cluster, struct job *job)
+{
+    bool retries = job->retries < 3 && chance(35);
+    story("%" PRId64 ": %s %s", cluster->now_ms, job->id, retries ? "asks for a retry" : "ends");
+    if (!job->node->leaving && chance(85))
+        send_event(cluster, job->node, retries ? EVENT_TASK_RETRIED : EVENT_TASK_SUCCEEDED, job);
+    job->state = retries ? JOB_HELD : JOB_OVER;
+    job->retries += retries;
+}
+
+void node_live(struct cluster *cluster, struct node *node)
+{
+    if (!node->pid || cluster->now_ms < node->paused_until_ms)
+        return;
+    if (!node->leaving && (cluster->now_ms - node->born_ms) % 2000 == 0)
+        send_event(cluster, node, EVENT_WORKER_HEARTBEAT, NULL);
+
+    int running = 0;
+    for (struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++) {
+        if (job->node == node && job->state == JOB_RUNNING && job->due_ms <= cluster->now_ms)
+            end_job(cluster, job);
+        running += job->node == node && job->state == JOB_RUNNING;
+    }
+    if (node->leaving && running == 0)
+        node_kill(cluster, node);
+    for (struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++) {
+        if (job->node != node || job->state != JOB_QUEUED || !node->consumes || node->leaving ||
+            running >= NODE_SLOTS)
+            continue;
+        story("%" PRId64 ": %s starts on %s", cluster->now_ms, job->id, node->name);
+        job->state = JOB_RUNNING;
+        job->due_ms = cluster->now_ms + (chance(50) ? draw(0, 500) : draw(500, 15000));
+        running++;
+        send_event(cluster, node, EVENT_TASK_RECEIVED, job);
+        send_event(cluster, node, EVENT_TASK_STARTED, job);
+    }
+}
