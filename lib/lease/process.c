@@ -151,7 +151,10 @@ void fleet_process_gone(struct fleet *fleet, struct worker *worker, struct proce
     bool was_last = LIST_EMPTY(&worker->processes);
     for (struct lease *lease = TAILQ_FIRST(&worker->leases), *next; lease; lease = next) {
         next = TAILQ_NEXT(lease, link);
-        if (lease->process == process || was_last)
+        /* Its successor reads the same host queue, and may have taken the task unannounced. */
+        if (lease->process == process && !was_last && lease->state == LEASE_SENT && lease->route)
+            lease->process = NULL;
+        else if (lease->process == process || was_last)
             fleet_end_lease(fleet, lease, OUTCOME_LOST);
     }
     free(process);

@@ -120,8 +120,7 @@ static void trouble(struct cluster *cluster, struct node *node)
         node_kill(cluster, node);
     } else if (chance(50)) {
         story("%" PRId64 ": %s pauses", cluster->now_ms, node->name);
-        node->paused_until_ms =
-            MAX(node->paused_until_ms, cluster->now_ms + draw(1, 150) * FLEET_TICK_MS);
+        node->paused_until_ms = cluster->now_ms + draw(1, 150) * FLEET_TICK_MS;
     } else {
         node_leave(cluster, node);
     }

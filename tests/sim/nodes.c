@@ -16,7 +16,8 @@ struct parcel {
 
 static void post(struct cluster *cluster, int64_t *way_ms, struct parcel parcel, int64_t from_ms)
 {
-    *way_ms = MAX(*way_ms, from_ms + (chance(20) ? draw(0, cluster->most_delay_ms) : 0));
+    int64_t delay_ms = chance(20) ? draw(0, cluster->most_delay_ms) : 0;
+    *way_ms = MAX(*way_ms, from_ms + delay_ms);
     agenda_add(&cluster->post, *way_ms, xmemdup(&parcel, sizeof parcel));
 }
 

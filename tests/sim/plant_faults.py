@@ -54,6 +54,12 @@ FAULTS = [
      "runtimes->longest_ms < ms", "runtimes->longest_ms < ms + 9000"),
     ("a task that fits nowhere blocks its class", "sched/fit.c",
      "fit_marks[sched_fit(sched, task->queue, request)]", "fit_marks[0]"),
+    ("an earlier attempt's end frees the next", "lease/lease.c",
+     "bool known = lease->announced || lease->found;", "bool known = true;"),
+    ("a lease with no end event stays", "lease/doubt.c",
+     "++lease->misses >= MISSES_NEEDED", "false"),
+    ("silence frees what still runs", "lease/process.c",
+     "unseen_ms > fleet->config->lost_after_ms", "true"),
 ]
 
 

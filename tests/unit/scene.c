@@ -4,7 +4,7 @@
 
 #include "lib/config/capacity_file.h"
 #include "lib/sim/agenda.h"
-#include "lib/sim/backlog.h"
+#include "tests/unit/config_text.h"
 
 struct worker {
     const char *name;
@@ -35,15 +35,6 @@ static struct {
     unsigned repeats;
 } scene;
 
-struct config *scene_config(const char *settings)
-{
-    struct error err;
-    struct config_text text = { "headroom.conf", span_of(settings), NULL };
-    struct config *config = config_parse(&text, NULL, &err);
-    ck_assert_msg(config != NULL, "%s", err.text);
-    return config;
-}
-
 void scene_request(const char *text, struct request *request)
 {
     *request = (struct request){ 0 };
@@ -59,14 +50,14 @@ void scene_request(const char *text, struct request *request)
 void scene_start(const char *settings)
 {
     memset(&scene, 0, sizeof scene);
-    scene.config = scene_config(settings);
+    scene.config = config_from_text(settings);
     scene.backlog.sched = scene_sched = sched_new(scene.config);
 }
 
 void scene_reload(const char *settings)
 {
     struct config *old = scene.config;
-    scene.config = scene_config(settings);
+    scene.config = config_from_text(settings);
     sched_configure(scene_sched, scene.config);
     config_free(old);
     backlog_sort_again(&scene.backlog);
@@ -101,7 +92,7 @@ struct sched_host *scene_host(const char *name, const char *capacity, unsigned s
 {
     struct sched_host *host = sched_host_add(scene_sched, name);
     if (capacity) {
-        struct config *config = scene_config("");
+        struct config *config = config_from_text("");
         struct config_text text = { name, span_of(capacity), NULL };
         struct error err;
         ck_assert_msg(config_add_host(config, name, &text, &err), "%s", err.text);
@@ -223,6 +214,16 @@ const char *scene_why(const char *name)
         buf_free(&words);
     }
     return buf_text(&scene.log);
+}
+
+const struct config *scene_settings(void)
+{
+    return scene.config;
+}
+
+const struct map *scene_lines(void)
+{
+    return &scene.backlog.lines;
 }
 
 struct sched_lease *scene_lease(const char *name)

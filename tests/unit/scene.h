@@ -3,16 +3,16 @@
 #pragma once
 
 #include "lib/sched/view.h"
+#include "lib/sim/backlog.h"
 #include "tests/unit/unit.h"
 
 #define FOREVER INT64_C(1000000000)
 
 extern struct sched *scene_sched;
 
-/* `settings` is the text of headroom.conf. */
-struct config *scene_config(const char *settings);
 void scene_request(const char *text, struct request *request);
 
+/* `settings` is the text of headroom.conf. */
 void scene_start(const char *settings);
 void scene_reload(const char *settings);
 void scene_end(void);
@@ -52,6 +52,8 @@ const char *scene_log(int64_t until_ms);
 #define scene_expect_why(name, why) ck_assert_str_eq(scene_why(name), why)
 const char *scene_why(const char *name);
 
+const struct config *scene_settings(void);
+const struct map *scene_lines(void); /* of struct hold_line */
 struct sched_lease *scene_lease(const char *name);
 struct host_view scene_view(const struct sched_host *host);
 struct role_view scene_role(const char *name);

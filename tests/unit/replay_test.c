@@ -1,0 +1,100 @@
+/* Replays small enough to work out by hand. */
+#include <stdlib.h>
+
+#include "lib/sim/summary.h"
+#include "tests/unit/config_text.h"
+#include "tests/unit/unit.h"
+
+static const struct capacity alpha = { .memory_bytes = 32 * GIB };
+static struct config *config;
+static struct trace trace;
+static struct replay replay;
+
+static void play(const char *settings, size_t hosts, const char *csv)
+{
+    config = config_from_text(settings);
+    struct error err;
+    trace = (struct trace){ 0 };
+    ck_assert_msg(trace_read("t.csv", span_of(csv), config, &trace, &err), "%s", err.text);
+    replay = (struct replay){ .config = config,
+                              .trace = &trace,
+                              .autoscale = config->autoscale.provider,
+                              .boot_ms = 120000 };
+    while (hosts-- > 0)
+        replay_add_host(&replay, "alpha", &alpha, NULL, 4);
+    replay_run(&replay);
+}
+
+static void finish(void)
+{
+    replay_free(&replay);
+    trace_free(&trace);
+    config_free(config);
+}
+
+START_TEST(large_tasks_take_turns_where_stock_celery_overcommits)
+{
+    play("", 1, "seconds,memory\n10,20G\n10,20G\n10,20G\n30,8G\n");
+    ck_assert_int_eq(replay.makespan_ms, 30000);
+    ck_assert_int_eq(replay.hosts[0]->peak_bytes, 28 * GIB);
+    ck_assert_int_eq(replay.hosts[0]->stock_peak_bytes, 68 * GIB);
+    ck_assert_double_eq_tol(summary_host(&replay, replay.hosts[0]).memory, 28.0 / 32, 1e-9);
+    ck_assert_int_eq(summary_lower_bound(&replay).ms, 30000);
+
+    size_t count;
+    struct wait_row *rows = summary_waits(&replay, WAITS_BY_SIZE, &count);
+    ck_assert_uint_eq(count, 2);
+    ck_assert_str_eq(rows[1].group, "up to 64G");
+    ck_assert_int_eq(rows[1].median_ms, 10000);
+    ck_assert_int_eq(rows[1].longest_ms, 20000);
+    free(rows);
+}
+END_TEST
+
+START_TEST(a_second_host_halves_the_makespan)
+{
+    play("", 2, "seconds,memory\n10,20G\n10,20G\n10,20G\n10,20G\n");
+    ck_assert_int_eq(replay.makespan_ms, 20000);
+    ck_assert_str_eq(summary_lower_bound(&replay).cause, "tasks too large to share a host");
+}
+END_TEST
+
+START_TEST(a_task_that_fits_nowhere_is_reported)
+{
+    play("", 1, "task,seconds,memory\nfine,1,1G\nhuge,1,40G\n");
+    ck_assert_uint_eq(replay.ran, 1);
+    ck_assert_str_eq(replay.why_not,
+                     "huge, on line 3 needs 40G; no host can ever fit it; alpha has 32G in all");
+}
+END_TEST
+
+START_TEST(a_claim_is_made_in_time_through_a_lull)
+{
+    play("[proxy]\nclaim_after = 1h\n", 1,
+         "submit,seconds,memory\n0,3603,16G\n0,7200,16G\n2,10,30G\n9,9000,16G\n");
+    ck_assert_int_eq(replay.tasks[2].started_ms, 7200000);
+}
+END_TEST
+
+START_TEST(the_autoscaler_is_replayed_and_billed)
+{
+    play("[autoscale]\nprovider = /bin/true\nbilling_period = 1h\nbilling_margin = 10m\n"
+         "[template large]\nmemory = 64G\nslots = 4\n",
+         0, "seconds,memory\n600,40G\n600,40G\n");
+    ck_assert_uint_eq(replay.host_count, 2);
+    ck_assert_int_eq(replay.tasks[1].started_ms, 60000 + 120000);
+    struct host_use use = summary_host(&replay, replay.hosts[1]);
+    ck_assert_double_eq_tol(use.hours, 50.0 / 60, 0.01);
+    ck_assert_double_eq(use.billed, 1);
+}
+END_TEST
+
+void unit_add_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, NULL, finish);
+    tcase_add_test(tests, large_tasks_take_turns_where_stock_celery_overcommits);
+    tcase_add_test(tests, a_second_host_halves_the_makespan);
+    tcase_add_test(tests, a_task_that_fits_nowhere_is_reported);
+    tcase_add_test(tests, a_claim_is_made_in_time_through_a_lull);
+    tcase_add_test(tests, the_autoscaler_is_replayed_and_billed);
+}
