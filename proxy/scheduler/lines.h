@@ -15,7 +15,8 @@ struct queue {
     int64_t running;
     int64_t delayed;
     bool delayed_changed;
-    bool parked_wanted; /* a directive is waiting for a parked task */
+    char delayed_cursor[24]; /* how far its index has been checked; "" while a check is under way */
+    bool parked_wanted;      /* a directive is waiting for a parked task */
     bool draining_parked;
     bool draining_delayed;
 };

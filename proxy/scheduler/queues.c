@@ -4,6 +4,10 @@
 #include "lib/config/glob.h"
 #include "proxy/scheduler/lines.h"
 
+enum {
+    OVERDUE_MS = 5000
+};
+
 struct queue *queue_get(struct scheduler *scheduler, const char *name)
 {
     struct queue *queue = map_get(&scheduler->queues, name);
@@ -17,8 +21,10 @@ struct queue *queue_get(struct scheduler *scheduler, const char *name)
         return NULL;
     }
     queue = xmalloc(sizeof *queue);
-    *queue =
-        (struct queue){ .scheduler = scheduler, .name = xstrdup(name), .delayed_changed = true };
+    *queue = (struct queue){ .scheduler = scheduler,
+                             .name = xstrdup(name),
+                             .delayed_changed = true,
+                             .delayed_cursor = "0" };
     map_put(&scheduler->queues, name, queue);
     scheduler_store(scheduler, "queues", name, "");
     if (scheduler->started)
@@ -130,6 +136,34 @@ void queues_count_delayed(struct scheduler *scheduler)
     }
 }
 
+/* On RabbitMQ a task can leave a delay while the ledger's word of it is lost with its term. Nothing
+ * else would remove its entry, and it would count as held for ever. */
+static void drop_overdue(void *context, const struct reply *reply)
+{
+    struct queue *queue = context;
+    const struct reply *entries = reply_at(reply, 1);
+    int64_t overdue_ms = clock_now_ms() - OVERDUE_MS;
+    span_copy(queue->delayed_cursor, sizeof queue->delayed_cursor, reply_span(reply_at(reply, 0)));
+    for (size_t i = 1; i < reply_count(entries); i += 2) {
+        struct ticket ticket;
+        if (ticket_decode(reply_span(reply_at(entries, i)), &ticket) &&
+            ticket_since_ms(&ticket) < overdue_ms &&
+            !fleet_lease(queue->scheduler->fleet, ticket.id))
+            queue_index_delayed(queue, ticket.id, NULL);
+    }
+}
+
+static void review_delayed(struct queue *queue)
+{
+    struct scheduler *scheduler = queue->scheduler;
+    if (!queue->delayed || !*queue->delayed_cursor)
+        return;
+    ledger_call(scheduler->ledger, drop_overdue, queue, "HSCAN",
+                ledger_subkey(scheduler->config, "delayed", queue->name).text,
+                queue->delayed_cursor, "COUNT", "200");
+    queue->delayed_cursor[0] = '\0';
+}
+
 void queues_review(struct scheduler *scheduler, int64_t now_ms)
 {
     for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);) {
@@ -137,6 +171,7 @@ void queues_review(struct scheduler *scheduler, int64_t now_ms)
         for (size_t slot = 0; queue->found && slot < queue->slot_count; slot++)
             if (queue->lines[slot])
                 line_review(queue->lines[slot], now_ms);
+        review_delayed(queue);
     }
 }
 

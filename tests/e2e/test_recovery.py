@@ -202,6 +202,24 @@ def test_a_flushed_ledger_is_rebuilt_from_the_broker_and_the_workers(site, journ
     daemon.wait_tasks(held=1, never_fit=1, running=0)
 
 
+@pytest.mark.only("redis")
+def test_a_task_that_left_its_delay_unknown_to_the_ledger_is_not_held_for_ever(site, journal):
+    """It takes RabbitMQ and a badly timed fault to leave such an entry, so this puts one back."""
+    scheduler = start_leader(site)
+    site.worker("w1@alpha")
+    site.send("tomorrow", "1G", countdown=86400)
+    site.send("soon", "1G", countdown=3)
+    key = "headroom:delayed:celery"
+    entries = wait_until(lambda: len(found := scheduler.state.hgetall(key)) == 2 and found)
+    journal.wait_ended("soon")
+
+    scheduler.kill()
+    scheduler.state.hset(key, mapping=entries)
+    scheduler.start()
+    wait_until(lambda: scheduler.state.hlen(key) == 1)
+    scheduler.wait_tasks(held=1, delayed=1)
+
+
 def test_a_full_redis_loses_nothing(site, journal):
     daemon = site.headroom(ALPHA)
     site.worker("w1@alpha", 4, direct=True)
