@@ -197,7 +197,17 @@ def test_history_keeps_peaks_within_bounds_across_processes(site):
 
 @pytest.mark.only("redis")
 def test_the_page_shows_a_live_cluster_and_names_stay_text(site, journal, browser):
-    web = Web(site, {"alpha": "memory = 16G"}, conf="[role reports]\nguarantee_memory = 1G")
+    web = Web(site, {"alpha": "memory = 16G"}, conf="""
+[role reports]
+guarantee_memory = 1G
+[autoscale]
+provider = /bin/true
+dry_run = yes
+interval = 1s
+wait = 1s
+[template large]
+memory = 64G
+slots = 4""")
     site.worker("w1@alpha", 2)
     site.send("first", "5G", hold=True, headers={"request_shared": "FOO:4G"})
     journal.wait_started("first")
@@ -211,7 +221,7 @@ def test_the_page_shows_a_live_cluster_and_names_stay_text(site, journal, browse
                            (".part.reservation", "backup"), ("#waiting", HOSTILE),
                            ("#waiting", "needs 9G"), ("#parked", "<b>lots</b>"),
                            ("#roles", "1G guaranteed"), ("#admissions", "w1@alpha"),
-                           ("#charts", "69% reserved")]:
+                           ("#scaling td", "large"), ("#charts", "69% reserved")]:
         browser.wait_text(selector, text)
     assert browser.each(".part.task", "e.offsetWidth / e.parentNode.offsetWidth") \
         == [pytest.approx(5 / 16, abs=0.01)]
@@ -243,9 +253,8 @@ def test_the_page_suits_no_hosts_and_500_on_any_screen(site, browser):
     seed(web)
     browser.wait_text("#hosts", "No hosts yet")
 
-    seed(web, 500, warnings=[HOSTILE * 9], unsized={"x" * 255: 1},
-         autoscale={"decisions": [{"time": time.time(), "text": "starting large-5"}]})
-    browser.wait_text("#scaling", "starting large-5")
+    seed(web, 500, warnings=[HOSTILE * 9], unsized={"x" * 255: 1})
+    browser.wait_text("#hosts", "500 hosts")
     assert len(browser.each(".cell")) == 500
     browser.click('[data-host="node-33"]')
     assert browser.each(".host strong")[:2] == ["node-33", "node-32"]

@@ -88,8 +88,12 @@ export function queuesPanel({ queues }) {
 
 export function scalingPanel({ autoscale }) {
   if (!autoscale) return null;
-  const rows = (autoscale.decisions ?? []).map(({ time, text }) => [clock(time), text]);
-  return table(["Time", "Decision"], rows) ?? note("No decision yet.");
+  const rows = autoscale.decisions.map(({ time, text }) => [clock(time), text]);
+  return [
+    note(autoscale.outlook || (rows.length ? "" : "No decision yet."),
+      autoscale.dry_run && html("span.pill.warn", "dry run")),
+    ...(table(["Time", "Decision"], rows) ?? []),
+  ];
 }
 
 export function unsizedPanel({ unsized }) {
