@@ -60,7 +60,8 @@ static struct admission admission_for(const struct passage *passage, struct move
 static struct move move_for(const struct passage *passage, struct move_texts *texts)
 {
     const struct ticket *ticket = &passage->ticket;
-    struct move move = { .to = { passage->ruling.to, ticket->queue, (int)ticket->priority },
+    struct move move = { .to = { passage->ruling.to, ticket->queue,
+                                 .priority = (int)ticket->priority },
                          .due_ms = passage->ruling.due_ms };
     if (move.to.kind == PLACE_HOST) {
         move.to.host_queue = passage->lease->route->host_queue;
