@@ -14,9 +14,9 @@
 /* In a container every run of a worker has the same name and pid, but not the same start. */
 static int64_t key_of(const char *name, int64_t number, int64_t time_ms)
 {
-    const int64_t numbers[] = { number, time_ms };
-    struct span bytes = { (const char *)numbers, sizeof numbers };
-    return record_digest(hash_add(hash_add(HASH_START, span_of(name)), bytes));
+    uint64_t state = hash_add(HASH_START, span_of(name)) ^ (uint64_t)number;
+    state = random_next(&state) ^ (uint64_t)time_ms;
+    return record_digest(random_next(&state));
 }
 
 static int64_t process_key(const struct worker *worker, const struct process *process)
