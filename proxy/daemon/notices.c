@@ -10,7 +10,11 @@
 
 enum {
     BYPASS_POLL_MS = 1000,
-    NEWS_GAP_MS = 2, /* the first news goes at once; a stream of them, this far apart */
+    /* The first news goes at once, and more of it this far apart. In a flood the scheduler keeps
+     * looking by itself, and every notice is work for Redis and for each daemon. */
+    NEWS_GAP_MS = 2,
+    FLOOD_GAP_MS = 15,
+    FLOOD_TASKS = 16,
     MAX_SIZES = 1000,
     REFUSAL_LOG_GAP_MS = 1000,
 };
@@ -33,6 +37,7 @@ struct notices {
 
     /* News not yet sent. */
     struct strings diverted;
+    unsigned diverted_tasks;
     struct strings purged;
     json_t *sizes;
     int64_t refused;
@@ -85,7 +90,8 @@ static void send_news(void *context)
     char *text = json_take_text(news);
     redis_call(notices->commands, NULL, NULL, "PUBLISH", notices->channel.text, text);
     free(text);
-    timer_after(notices->gap, NEWS_GAP_MS);
+    timer_after(notices->gap, notices->diverted_tasks >= FLOOD_TASKS ? FLOOD_GAP_MS : NEWS_GAP_MS);
+    notices->diverted_tasks = 0;
 }
 
 static void send_soon(struct notices *notices)
@@ -105,6 +111,7 @@ static void note_queue(struct notices *notices, struct strings *list, const char
 static void on_diverted(void *context, const char *queue)
 {
     struct notices *notices = context;
+    notices->diverted_tasks++;
     note_queue(notices, &notices->diverted, queue);
 }
 

@@ -97,8 +97,7 @@ def reaction(bench):
 def run(bench):
     medians = bench.measure(f"The agent, with {TASKS} tasks running", partial(cost, bench))
     bench.target("CPU, % of a core", medians["% of a core"], at_most=1)
-    # Most of its RSS is libraries' code, which the workers map too. PSS counts its part of that.
-    bench.target("PSS, MiB", medians["MiB PSS"], at_most=5)
+    bench.target("RSS, MiB", medians["MiB RSS"], at_most=5)
 
     seconds = bench.measure("From the end of a process of 3G to the task that it held back",
                             partial(reaction, bench), "s")
