@@ -22,5 +22,5 @@ build-hiredis-new: $(HIREDIS_BUILD)/prefix/hiredis.pc ## build against hiredis 1
 	@$(WITH_NEW_HIREDIS) all
 	@readelf -d $(HIREDIS_BUILD)/headroom | grep -o 'libhiredis\.so\.1[.0-9]*'
 
-test-hiredis-new: build-hiredis-new ## run the end-to-end tests on that build
+test-hiredis-new: build-hiredis-new ## run the end-to-end tests against hiredis 1.x
 	@$(WITH_NEW_HIREDIS) test-e2e

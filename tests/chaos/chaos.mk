@@ -7,5 +7,5 @@ chaos: ## run real workers through 500 faults; BROKER=rabbitmq, FAULTS=n, SEED=n
 	@$(SUBMAKE) -s all
 	@$(CHAOS) $(BROKER) --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
 
-test-chaos: all ## the same for a few seconds, on both brokers at once
+test-chaos: all ## run a few faults, on both brokers at once
 	@$(CHAOS) redis rabbitmq --faults 12 --seed $(or $(SEED),1)

@@ -7,7 +7,7 @@ $(BUILD)/sim: $(call objects,$(wildcard tests/sim/*.c)) $(BUILD)/lib.a
 test-sim: $(BUILD)/sim ## run the seeded simulations of the core; SEED=n repeats them
 	@$< $(SIM_RUNS)
 
-test-sim-long: $(BUILD)/sim ## the same, 20,000 times
+test-sim-long: $(BUILD)/sim ## run the simulations 20,000 times
 	@$< 20000
 
 test-sim-faults: $(BUILD)/sim ## plant faults in a copy of the core, and see each one caught
