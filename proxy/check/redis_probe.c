@@ -15,7 +15,8 @@ enum {
 /* What headroom sends, itself or from a script, with arguments enough to be queued. KEY and CHANNEL
  * stand for the ledger's. */
 static const char ledger_commands[] =
-    "eval 0 0,publish CHANNEL 0,subscribe CHANNEL,get KEY,set KEY 0,del KEY,unlink KEY,exists KEY,"
+    "eval 0 0,evalsha 0 0,"
+    "publish CHANNEL 0,subscribe CHANNEL,get KEY,set KEY 0,del KEY,unlink KEY,exists KEY,"
     "expire KEY 0,pexpire KEY 0,hget KEY 0,hmget KEY 0,hgetall KEY,hkeys KEY,hlen KEY,hscan KEY 0,"
     "hset KEY 0 0,hdel KEY 0,hincrby KEY 0 0,rpush KEY 0,rpop KEY,lindex KEY 0,lrange KEY 0 0,"
     "lset KEY 0 0,ltrim KEY 0 0,xadd KEY * 0 0,xrevrange KEY + -";

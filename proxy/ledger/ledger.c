@@ -1,5 +1,6 @@
 #include "proxy/ledger/ledger.h"
 
+#include <openssl/sha.h>
 #include <stdlib.h>
 
 #include "proxy/ledger/keys.h"
@@ -39,16 +40,19 @@ struct ledger {
     void *context;
     char *token;
     struct buf script;
+    struct buf digest; /* Redis takes longer to hash the script than to run a small batch */
     struct ledger_name lock_key, leases_key, admissions_key;
 
     struct words command; /* being built */
     struct words batch;
+    struct words flying; /* the batch in flight, in case Redis has lost the script */
     struct waiters gathered;
     struct waiters sent;
     bool in_flight; /* one script at a time: under load, the next one grows meanwhile */
     bool failed;
     bool full;
     bool needs_room; /* the batch does */
+    bool flying_needs_room;
     int64_t sent_ms;
     int64_t renewed_ms; /* when the last script that succeeded was sent */
 };
@@ -113,9 +117,15 @@ static void flush_soon(struct ledger *ledger)
         timer_after(ledger->flush, 0);
 }
 
+static void send_batch(struct ledger *ledger, bool with_script);
+
 static void on_results(void *context, const struct reply *reply)
 {
     struct ledger *ledger = context;
+    if (reply_error(reply) && text_starts(reply_error(reply), "NOSCRIPT")) {
+        send_batch(ledger, true);
+        return;
+    }
     if (!reply || reply_error(reply)) {
         give_up(ledger, reply ? reply_error(reply) : "the link to the ledger was lost");
         return;
@@ -138,36 +148,45 @@ static void on_results(void *context, const struct reply *reply)
         flush_soon(ledger);
 }
 
-/* EVAL, not EVALSHA: hashing a short script costs little, and no flush of the cache matters. */
+static void send_batch(struct ledger *ledger, bool with_script)
+{
+    const struct words *batch = &ledger->flying;
+    struct buf lock_ms = { 0 };
+    buf_add_int(&lock_ms, LEDGER_LOCK_MS);
+    const struct span head[] = { span_of(with_script ? "EVAL" : "EVALSHA"),
+                                 buf_span(with_script ? &ledger->script : &ledger->digest),
+                                 span_of("1"),
+                                 span_of(ledger->lock_key.text),
+                                 span_of(ledger->token),
+                                 buf_span(&lock_ms),
+                                 span_of(ledger->flying_needs_room ? "needs room" : "") };
+    size_t count = COUNT_OF(head) + word_count(batch);
+    struct span *words = xmalloc(count * sizeof *words);
+    for (size_t i = 0; i < count; i++)
+        words[i] = i < COUNT_OF(head) ? head[i] : word_at(batch, i - COUNT_OF(head));
+    redis_call_spans(ledger->redis, on_results, ledger, words, count);
+    buf_free(&lock_ms);
+    free(words);
+}
+
 static void flush(void *context)
 {
     struct ledger *ledger = context;
     if (ledger->in_flight || ledger->failed || !redis_is_up(ledger->redis))
         return;
-    struct buf lock_ms = { 0 };
-    buf_add_int(&lock_ms, LEDGER_LOCK_MS);
-    const struct span head[] = { span_of("EVAL"),
-                                 buf_span(&ledger->script),
-                                 span_of("1"),
-                                 span_of(ledger->lock_key.text),
-                                 span_of(ledger->token),
-                                 buf_span(&lock_ms),
-                                 span_of(ledger->needs_room ? "needs room" : "") };
-    size_t count = COUNT_OF(head) + word_count(&ledger->batch);
-    struct span *words = xmalloc(count * sizeof *words);
-    for (size_t i = 0; i < count; i++)
-        words[i] = i < COUNT_OF(head) ? head[i] : word_at(&ledger->batch, i - COUNT_OF(head));
+    struct words spare_words = ledger->flying;
+    ledger->flying = ledger->batch;
+    ledger->batch = spare_words;
+    clear_words(&ledger->batch);
+    ledger->flying_needs_room = ledger->needs_room;
+    ledger->needs_room = false;
 
     struct waiters spare = ledger->sent;
     ledger->sent = ledger->gathered;
     ledger->gathered = spare;
     ledger->in_flight = true;
-    ledger->needs_room = false;
     ledger->sent_ms = clock_now_ms();
-    redis_call_spans(ledger->redis, on_results, ledger, words, count);
-    clear_words(&ledger->batch);
-    buf_free(&lock_ms);
-    free(words);
+    send_batch(ledger, false);
 }
 
 static void renew(void *context)
@@ -220,9 +239,11 @@ void ledger_close(struct ledger *ledger)
     timer_free(ledger->renew);
     free_words(&ledger->command);
     free_words(&ledger->batch);
+    free_words(&ledger->flying);
     free(ledger->gathered.items);
     free(ledger->sent.items);
     buf_free(&ledger->script);
+    buf_free(&ledger->digest);
     free(ledger->token);
     free(ledger);
 }
@@ -231,6 +252,12 @@ void ledger_extend(struct ledger *ledger, const char *lua)
 {
     buf_truncate(&ledger->script, 0);
     buf_printf(&ledger->script, "local ops = {}\n%s\n%s", lua, (const char *)batch_lua);
+
+    unsigned char digest[SHA_DIGEST_LENGTH] = { 0 };
+    SHA1((const unsigned char *)ledger->script.data, ledger->script.len, digest);
+    buf_truncate(&ledger->digest, 0);
+    for (size_t i = 0; i < sizeof digest; i++)
+        buf_printf(&ledger->digest, "%02x", digest[i]);
 }
 
 bool ledger_is_full(const struct ledger *ledger)
