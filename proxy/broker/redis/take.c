@@ -107,8 +107,6 @@ static void show(struct lists *lists, const struct reply *pairs, size_t count)
     for (size_t i = 0; i < count && readable; i++)
         readable = read_message(pairs, i, &lists->messages[i], &names[i], &lists->grasped[i]);
 
-    for (size_t i = 0; i < count && readable; i++)
-        lists_wake(lists, names[i].queue);
     if (readable) {
         ledger_write(lists->ledger, "grasp", lists_named_key(lists, HAND));
         lists->setup.handlers->intake(lists->setup.context, lists->messages, count);
@@ -154,17 +152,27 @@ static void update_drains(struct lists *lists, const struct reply *lefts)
     }
 }
 
+/* A take that found the hand full has looked at no source. */
+static bool has_left_any(const struct reply *lefts)
+{
+    for (size_t i = 0; i < reply_count(lefts); i++)
+        if (reply_int(reply_at(lefts, i)))
+            return true;
+    return reply_count(lefts) == 0;
+}
+
 static void on_taken(void *context, const struct reply *reply)
 {
     struct lists *lists = context;
     size_t count = reply_count(reply_at(reply, 0)) / 2;
     if (count)
         show(lists, reply_at(reply, 0), count);
-    if (count == BATCH)
+    bool more = count && has_left_any(reply_at(reply, 1));
+    if (more)
         lists_wake_all(lists); /* some may not have had their turn */
     update_drains(lists, reply_at(reply, 1));
     lists->taking = false;
-    if (count || lists->wanted || !STAILQ_EMPTY(&lists->drains))
+    if (more || lists->wanted || !STAILQ_EMPTY(&lists->drains))
         lists_take(lists);
 }
 
