@@ -111,7 +111,8 @@ static bool claim_host(struct sched *sched, struct sched_class *class)
 
     /* Tasks that queue on a slot give back fewer slots than the forecast counts. */
     soonest.surplus.slots = MIN(soonest.surplus.slots, sched_slots_for(best, demand).all - 1);
-    best->claim = (struct claim){ class, ++sched->serial, soonest.earliest_ms, soonest.surplus };
+    best->claim = (struct claim){ class, ++sched->serial, demand->size.bytes, soonest.earliest_ms,
+                                  soonest.surplus };
     class->claimed = best;
     return true;
 }
@@ -206,9 +207,12 @@ void claims_review(struct sched *sched)
 {
     /* Run times learned on other hosts may now let a task into a claimed gap. */
     struct sched_class *class;
-    LIST_FOREACH(class, &sched->classes, link)
-        if (class->claimed && class->claimed->claim.deadline_ms > sched->now_ms)
-            sched_host_touch(sched, class->claimed);
+    LIST_FOREACH(class, &sched->classes, link) {
+        if (class->in_line && class->seen_improvements != class->head.runtimes->improvements) {
+            class->seen_improvements = class->head.runtimes->improvements;
+            class->seen_touch = 0;
+        }
+    }
 
     for (size_t i = 0; i < sched->role_count; i++) {
         struct sched_role *role = sched->roles[i];
@@ -240,11 +244,6 @@ bool claim_allows(const struct sched *sched, const struct sched_worker *worker,
     const struct claim *claim = &host->claim;
     const struct demand *claimant = &claim->class->head;
     bool ends_in_time = runtimes_end_within(demand->runtimes, claim->deadline_ms - sched->now_ms);
-    /* The usual answer, and far cheaper to reach than the rest. */
-    int64_t most_bytes = MAX(claim->beside.bytes, host->free.bytes - claimant->size.bytes);
-    if (!ends_in_time && !amount_fits(demand->size.bytes, most_bytes))
-        return false;
-
     struct room balance = balance_for(host, claimant);
     struct room size = size_beside(worker, demand, claimant);
     if (room_fits(size, room_max(claim->beside, balance)) &&

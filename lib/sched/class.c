@@ -69,6 +69,7 @@ static void join_line(struct sched *sched, struct sched_class *class, const stru
     class->limited = false;
     class->seen_touch = 0;
     class->fit_fleet = 0;
+    class->seen_improvements = class->head.runtimes->improvements;
     claim_schedule(sched, class);
 
     struct sched_role *role = class->head.role;

@@ -25,10 +25,15 @@ static void consider(const struct sched *sched, const struct sched_host *host,
 }
 
 /* Most hosts fail on these, which cost far less than a judgement. */
-static bool might_fit(const struct sched_host *host, const struct sched_class *class)
+static inline bool might_fit(const struct sched *sched, const struct sched_host *host,
+                             const struct sched_class *class)
 {
-    return host->is_listed && amount_fits(class->head.size.bytes, host->free.bytes) &&
-           amount_fits(class->head.size.cpu_millis, host->free.cpu_millis);
+    const struct demand *head = &class->head;
+    if (!amount_fits(head->size.bytes, host->free.bytes) || !host->is_listed ||
+        !amount_fits(head->size.cpu_millis, host->free.cpu_millis))
+        return false;
+    bool yields_to_claim = host->claim.class && host->claim.class != class && host->kept.slots == 0;
+    return !yields_to_claim || !claim_surely_refuses(host, head, sched->now_ms);
 }
 
 static bool cannot_be_bettered(const struct verdict *best)
@@ -42,7 +47,7 @@ static void search_openings(const struct sched *sched, const struct sched_class 
     const struct demand *head = &class->head;
     const struct stake *stake;
     LIST_FOREACH(stake, &head->role->holds, hold_link)
-        if (might_fit(stake->host, class))
+        if (might_fit(sched, stake->host, class))
             consider(sched, stake->host, class, best);
     if (cannot_be_bettered(best) && best->guaranteed)
         return;
@@ -50,7 +55,8 @@ static void search_openings(const struct sched *sched, const struct sched_class 
     size_t first = head->size.bytes > 0 ? sched_first_opening(sched, head->size.bytes) : 0;
     for (size_t i = first; i < sched->opening_count; i++) {
         const struct opening *opening = &sched->openings[i];
-        if (!amount_fits(head->size.cpu_millis, opening->cpu_millis))
+        if (!amount_fits(head->size.cpu_millis, opening->cpu_millis) ||
+            !might_fit(sched, opening->host, class))
             continue;
         consider(sched, opening->host, class, best);
         if (cannot_be_bettered(best) &&
@@ -59,12 +65,12 @@ static void search_openings(const struct sched *sched, const struct sched_class 
     }
 }
 
-static void search_touched(const struct sched *sched, const struct sched_class *class,
-                           struct verdict *best)
+static inline void search_touched(const struct sched *sched, const struct sched_class *class,
+                                  struct verdict *best)
 {
     for (const struct sched_host *host = TAILQ_FIRST(&sched->hosts);
          host && host->touch > class->seen_touch; host = TAILQ_NEXT(host, link))
-        if (might_fit(host, class))
+        if (might_fit(sched, host, class))
             consider(sched, host, class, best);
 }
 
@@ -78,7 +84,8 @@ static void search_for_slotless(const struct sched *sched, const struct sched_cl
         consider(sched, host, class, best);
 }
 
-static bool find_host(const struct sched *sched, struct sched_class *class, struct verdict *best)
+static inline bool find_host(const struct sched *sched, struct sched_class *class,
+                             struct verdict *best)
 {
     if (class->head.size.slots == 0)
         search_for_slotless(sched, class, best);
@@ -108,19 +115,34 @@ static bool find_host_within_limit(struct sched *sched, struct sched_class *clas
     return false;
 }
 
+/* The most memory free on any host touched since the last pass that found nothing. In a busy
+ * cluster that alone rules out nearly every class. */
+static int64_t most_bytes_freed(const struct sched *sched)
+{
+    int64_t most = 0;
+    for (const struct sched_host *host = TAILQ_FIRST(&sched->hosts);
+         host && host->touch > sched->settled_touch; host = TAILQ_NEXT(host, link))
+        most = MAX(most, host->free.bytes);
+    return most;
+}
+
 static struct sched_class *first_in_role(struct sched *sched, const struct sched_role *role,
-                                         struct verdict *verdict)
+                                         int64_t most_bytes, struct verdict *verdict)
 {
     bool has_limit = role->limit.bytes < UNLIMITED || role->limit.cpu_millis < UNLIMITED;
-    for (size_t i = 0; i < role->line_count; i++) {
-        struct sched_class *class = role->line[i];
+    uint64_t settled_touch = has_limit ? UINT64_MAX : sched->settled_touch;
+    struct sched_class *const *line = role->line;
+    for (size_t i = 0, count = role->line_count; i < count; i++) {
+        struct sched_class *class = line[i];
         if (!class->ready)
             continue;
-        if (has_limit ? find_host_within_limit(sched, class, verdict)
-                      : find_host(sched, class, verdict))
+        if (class->seen_touch >= settled_touch && class->head.size.bytes > most_bytes)
+            class->seen_touch = sched->touch;
+        else if (has_limit ? find_host_within_limit(sched, class, verdict)
+                           : find_host(sched, class, verdict))
             return class;
-        sched->passed[sched->passed_count] = class;
-        sched->passed_count += !class->claimed & (class->head.size.slots > 0);
+        if (!class->claimed && class->head.size.slots > 0)
+            sched->passed[sched->passed_count++] = class;
     }
     return NULL;
 }
@@ -129,11 +151,13 @@ static struct sched_class *first_that_fits(struct sched *sched, struct verdict *
 {
     *verdict = (struct verdict){ 0 };
     sched->passed_count = 0;
+    int64_t most_bytes = most_bytes_freed(sched);
     for (size_t i = 0; i < sched->role_count; i++) {
-        struct sched_class *class = first_in_role(sched, sched->roles[i], verdict);
+        struct sched_class *class = first_in_role(sched, sched->roles[i], most_bytes, verdict);
         if (class)
             return class;
     }
+    sched->settled_touch = sched->touch;
     return NULL;
 }
 

@@ -8,7 +8,6 @@ enum {
     MAX_NAMES = 4096,
     QUICK_MS = 20,
     QUICK_RUNS = 20,
-    TRUSTED_RUNS = 3, /* one run may have been a quick failure */
 };
 
 static void forget_oldest(struct sched *sched)
@@ -59,6 +58,7 @@ void runtimes_learn(struct runtimes *runtimes, int64_t ms)
         shortest = MIN(shortest, runtimes->recent_ms[i]);
         longest = MAX(longest, runtimes->recent_ms[i]);
     }
+    runtimes->improvements += runtimes->runs == TRUSTED_RUNS || longest < runtimes->longest_ms;
     runtimes->typical_ms = sum / MAX(count, 1);
     runtimes->shortest_ms = shortest;
     runtimes->longest_ms = longest;
@@ -67,9 +67,4 @@ void runtimes_learn(struct runtimes *runtimes, int64_t ms)
 bool runtimes_are_quick(const struct runtimes *runtimes)
 {
     return runtimes->quick_streak == QUICK_RUNS;
-}
-
-bool runtimes_end_within(const struct runtimes *runtimes, int64_t ms)
-{
-    return runtimes->runs >= TRUSTED_RUNS && runtimes->longest_ms < ms;
 }

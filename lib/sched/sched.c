@@ -8,7 +8,7 @@ struct sched *sched_new(const struct config *config)
     struct sched *sched = xcalloc(1, sizeof *sched);
     TAILQ_INIT(&sched->hosts);
     TAILQ_INIT(&sched->unused_runtimes);
-    sched->touch = 1;
+    sched->touch = sched->settled_touch = 1;
     sched_configure(sched, config);
     return sched;
 }

@@ -20,6 +20,7 @@ enum {
     REVIEW_MS = 1000,    /* between looks at what time alone can change */
     PIPELINE_DEPTH = 16, /* very short tasks on one slot */
     RECENT_RUNS = 16,
+    TRUSTED_RUNS = 3, /* one run may have been a quick failure */
     ROLE_QUEUES = 8,
 };
 
@@ -36,6 +37,7 @@ struct runtimes {
     int64_t shortest_ms;
     int64_t longest_ms;
     uint64_t runs;
+    uint64_t improvements; /* how often it has come to promise an earlier end */
     unsigned quick_streak;
     unsigned refs;
     TAILQ_ENTRY(runtimes) unused_link;
@@ -107,6 +109,7 @@ struct sched_role {
 struct claim {
     struct sched_class *class; /* NULL: the host is not claimed */
     uint64_t serial;
+    int64_t bytes;       /* its head's private memory */
     int64_t deadline_ms; /* a task known to end by then may use the claimed room */
     struct room beside;  /* what others may take for good without delaying the claim */
 };
@@ -185,7 +188,8 @@ struct sched_class {
     uint64_t serial;
     void *owner;
 
-    int64_t served_ms; /* when it last had a task admitted */
+    int64_t served_ms;          /* when it last had a task admitted */
+    uint64_t seen_improvements; /* of its run times, at the last review */
     uint64_t claim_seen_touch;
     int64_t claim_retry_ms;
     enum fit fit;
@@ -222,6 +226,7 @@ struct sched {
     TAILQ_HEAD(, sched_host) hosts; /* the last touched first */
     size_t host_count;
     uint64_t touch;
+    uint64_t settled_touch; /* its value after the last pass that found nothing */
     uint64_t claims_seen_touch;
     struct opening *openings; /* hosts that could take a task, fullest first */
     size_t opening_count;
@@ -288,7 +293,10 @@ void runtimes_learn(struct runtimes *runtimes, int64_t ms);
 bool runtimes_are_quick(const struct runtimes *runtimes);
 
 /* Whether history says that a run started now ends within `ms`. */
-bool runtimes_end_within(const struct runtimes *runtimes, int64_t ms);
+static inline bool runtimes_end_within(const struct runtimes *runtimes, int64_t ms)
+{
+    return runtimes->runs >= TRUSTED_RUNS && runtimes->longest_ms < ms;
+}
 
 /* host.c */
 
@@ -460,6 +468,16 @@ void claims_review(struct sched *sched);
 
 /* Set when a new head may claim. */
 void claim_schedule(const struct sched *sched, struct sched_class *class);
+
+/* True only if the claim on the host would refuse the task; far cheaper than asking it. */
+static inline bool claim_surely_refuses(const struct sched_host *host, const struct demand *demand,
+                                        int64_t now_ms)
+{
+    const struct claim *claim = &host->claim;
+    return !amount_fits(demand->size.bytes,
+                        MAX(claim->beside.bytes, host->free.bytes - claim->bytes)) &&
+           !runtimes_end_within(demand->runtimes, claim->deadline_ms - now_ms);
+}
 
 /* Whether the claim on the worker's host lets another task start, and what that task then takes
  * out of the claim's `beside`. */

@@ -47,6 +47,9 @@ static void print_summary(const json_t *stats)
     if (decision)
         cli_print("scaling  %s (%s ago)", json_get_text(decision, "text"),
                   duration_text(MAX(ago_ms / 1000, 1) * 1000).text);
+    const char *outlook = json_get_text(json_object_get(stats, "autoscale"), "outlook");
+    if (*outlook)
+        cli_print("%-8s now: %s", decision ? "" : "scaling", outlook);
 }
 
 /* # is tasks and reservations, = shared segments, + idle room that is guaranteed to a role. */
