@@ -1,4 +1,4 @@
-SUITES := unit sim e2e
+SUITES := unit sim e2e chaos
 
 .PHONY: test
 test: ## install what is missing, and run every test under ASan and UBSan

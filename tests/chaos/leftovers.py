@@ -9,7 +9,9 @@ LEDGER = ("leases", "held:*", "delayed:*", "parked", "directives")
 def restore_unacked(deployment):
     """Do now what the workers would do on Redis, some minutes after the visibility timeout."""
     app = deployment.site.client(direct=True).app
-    with app.connection_for_write(transport_options={"visibility_timeout": 0}) as connection:
+    # A worker that was killed may hold the usual mutex, for five minutes.
+    options = {"visibility_timeout": 0, "unacked_mutex_key": "chaos_mutex"}
+    with app.connection_for_write(transport_options=options) as connection:
         connection.default_channel.qos.restore_visible(num=1000, interval=1)
 
 
