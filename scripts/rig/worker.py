@@ -16,8 +16,10 @@ class CeleryCommand(Process):
                  env: Mapping[str, str] | None = None, fresh: bool = False) -> None:
         self._arguments = ["-A", "rig.app", *arguments]
         self._fresh = fresh
+        # A pool that is killed leaves its temporary files behind.
+        own = {"RIG_SETTINGS": json.dumps(settings), "TMPDIR": str(log_path.parent)}
         super().__init__([sys.executable, "-m", "celery", *self._arguments], log_path,
-                         {"RIG_SETTINGS": json.dumps(settings), **(env or {})})
+                         {**own, **(env or {})})
 
     def _spawn(self) -> Child:
         if self._fresh:
