@@ -1,4 +1,5 @@
 """A real cluster of three nodes, each of which is killed in turn. `make test-cluster` runs this."""
+import amqp
 import pytest
 from kombu.exceptions import OperationalError
 
@@ -7,9 +8,13 @@ from scenes import ALPHA, occupy
 
 
 def start_cluster(site):
-    first = site.start(RabbitMQ(site.directory))
-    others = [site.start(RabbitMQ(site.directory, beside=first)) for _ in range(2)]
+    first = site.own(RabbitMQ(site.directory))
+    others = [site.own(RabbitMQ(site.directory, beside=first)) for _ in range(2)]
+    for server in [first, *others]:
+        server.launch()
+    first.wait_ready()
     for server in others:
+        server.wait_ready()
         for words in (["stop_app"], ["join_cluster", first.name], ["start_app"]):
             server.ctl(*words)
         server.wait_ready()
@@ -20,7 +25,7 @@ def send_until_confirmed(client, label, **keywords):
     def confirmed():
         try:
             return client.send(label, "5G", **keywords)
-        except (OperationalError, OSError):
+        except (OperationalError, OSError, amqp.AMQPError, amqp.exceptions.MessageNacked):
             return None
     wait_until(confirmed, f"the broker to confirm {label}")
 

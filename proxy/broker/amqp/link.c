@@ -9,10 +9,12 @@
 #include "proxy/net/stream.h"
 
 enum {
-    HEARTBEAT_S = 10,
-    BEAT_MS = HEARTBEAT_S * 1000 / 4,
-    SILENT_BEATS = 10, /* two heartbeats missed, and half of a third */
-    LOGIN_BEATS = 4,
+    /* What a paused leader has been given waits until RabbitMQ has missed two of these. A leader
+     * that stops for so long has lost its lock anyway. We are more patient with RabbitMQ. */
+    HEARTBEAT_S = 3,
+    BEAT_MS = 1000,
+    SILENT_BEATS = 20,
+    LOGIN_BEATS = 10,
     MAX_CHANNELS = 4,
 
     /* RabbitMQ cannot split a header frame, so one that it has added to may pass frame_max. */
