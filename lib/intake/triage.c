@@ -33,7 +33,7 @@ static void override(struct ticket *ticket, struct request from, unsigned fields
 static void inherit(const struct triage *triage, struct ticket *ticket, bool untaken)
 {
     const struct lease *lease = fleet_lease(triage->fleet, ticket->id);
-    const struct ending *ending = history_find(triage->history, ticket->id);
+    const struct ending *ending = endings_find(triage->endings, ticket->id);
     struct ticket earlier;
     if (!lease && !ending)
         return;
@@ -98,7 +98,7 @@ static bool has_run_as_twin(const struct triage *triage, const struct ticket *ti
 {
     if (!ticket->digest || ticket->flags & TICKET_RETURNED)
         return false;
-    const struct ending *ending = history_find(triage->history, ticket->id);
+    const struct ending *ending = endings_find(triage->endings, ticket->id);
     struct ticket other;
     if (!ending || !ending->ran || !ticket_decode(span_of(ending->ticket), &other))
         return false;

@@ -3,7 +3,7 @@
 
 #include "lib/celery/place.h"
 #include "lib/intake/directives.h"
-#include "lib/intake/history.h"
+#include "lib/intake/endings.h"
 #include "lib/intake/ticket.h"
 
 /* A message in hand: shown to the scheduler, but safe in the broker until it is moved. */
@@ -27,7 +27,7 @@ struct message {
 struct triage {
     const struct config *config;
     struct fleet *fleet;
-    struct history *history;
+    struct endings *endings;
     struct directives *directives;
     uint64_t seed; /* for the ids of messages that have none */
 

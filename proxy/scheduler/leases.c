@@ -187,7 +187,7 @@ static void remember(struct scheduler *scheduler, const struct lease *lease, enu
     bool seen_to_end = outcome == OUTCOME_VANISHED && lease->state != LEASE_SENT;
     struct ending ending = { outcome, final || outcome == OUTCOME_RETRIED || seen_to_end, now_ms };
     bool may_have_twin = charge->restored && scheduler->broker->requeues_in_place;
-    history_add(&scheduler->history, lease->id, &ending, span_of(charge->ticket),
+    endings_add(&scheduler->endings, lease->id, &ending, span_of(charge->ticket),
                 !final || may_have_twin);
 }
 

@@ -37,7 +37,7 @@ static void restore_lease(struct scheduler *scheduler, struct span field, struct
 
 static void restore_ending(struct scheduler *scheduler, struct span field, struct span value)
 {
-    history_restore(&scheduler->history, field.data, value);
+    endings_restore(&scheduler->endings, field.data, value);
 }
 
 static void restore_directive(struct scheduler *scheduler, struct span field, struct span value)
@@ -132,7 +132,7 @@ void recover_store_all(void *context)
     queues_store_all(scheduler);
     workers_store_all(scheduler);
     leases_store_all(scheduler);
-    history_store_all(&scheduler->history);
+    endings_store_all(&scheduler->endings);
     directives_store_all(&scheduler->directives);
     hosts_store_all(scheduler);
     agents_store_all(scheduler->agents);

@@ -219,7 +219,7 @@ struct scheduler *scheduler_open(const struct scheduler_setup *setup, struct err
     *scheduler = (struct scheduler){
         .setup = *setup,
         .config = setup->config,
-        .history = { .store = store_ending, .context = scheduler },
+        .endings = { .store = store_ending, .context = scheduler },
         .directives = { .store = store_directive, .context = scheduler },
     };
     if (!open_links(scheduler, err)) {
@@ -237,7 +237,7 @@ struct scheduler *scheduler_open(const struct scheduler_setup *setup, struct err
     scheduler->triage = (struct triage){
         .config = setup->config,
         .fleet = scheduler->fleet,
-        .history = &scheduler->history,
+        .endings = &scheduler->endings,
         .directives = &scheduler->directives,
         .seed = hash_add(HASH_START, span_of(nonce.text)),
         .ticket_of = lease_ticket,
@@ -265,7 +265,7 @@ void scheduler_close(struct scheduler *scheduler)
     reservations_free(scheduler);
     hosts_free(scheduler);
     sched_free(scheduler->sched);
-    history_free(&scheduler->history);
+    endings_free(&scheduler->endings);
     directives_free(&scheduler->directives);
     tally_free(&scheduler->tally);
     warnings_free(&scheduler->warnings);

@@ -23,7 +23,7 @@ struct scheduler {
 
     struct sched *sched;
     struct fleet *fleet;
-    struct history history;
+    struct endings endings;
     struct directives directives;
     struct triage triage;
     struct tally tally;

@@ -42,7 +42,7 @@ static const char *guess_queue(struct scheduler *scheduler, const struct worker 
 static bool recall(struct scheduler *scheduler, const char *id, struct ticket *ticket)
 {
     const struct lease *lease = fleet_lease(scheduler->fleet, id);
-    const struct ending *ending = history_find(&scheduler->history, id);
+    const struct ending *ending = endings_find(&scheduler->endings, id);
     if ((lease || ending) &&
         ticket_decode(span_of(lease ? lease_ticket(lease) : ending->ticket), ticket))
         return lease || ending->ended_ms;
@@ -51,12 +51,12 @@ static bool recall(struct scheduler *scheduler, const char *id, struct ticket *t
     return false;
 }
 
-/* The history serves, with an ending that never was. */
+/* It is noted as an ending that never was. */
 void leases_expect(struct scheduler *scheduler, const struct ticket *ticket)
 {
     struct buf text = { 0 };
     ticket_encode(ticket, &text);
-    history_add(&scheduler->history, ticket->id, &(struct ending){ .outcome = OUTCOME_UNTAKEN },
+    endings_add(&scheduler->endings, ticket->id, &(struct ending){ .outcome = OUTCOME_UNTAKEN },
                 buf_span(&text), false);
     buf_free(&text);
 }
@@ -78,7 +78,7 @@ struct lease *leases_adopt(void *context, struct worker *worker, const struct st
 {
     struct scheduler *scheduler = context;
     int64_t now_ms = scheduler->fleet->now_ms;
-    const struct ending *ending = history_find(&scheduler->history, stray->id);
+    const struct ending *ending = endings_find(&scheduler->endings, stray->id);
     if (!stray->by_event && ending && ending->ran && now_ms - ending->ended_ms < ECHO_MS)
         return NULL;
 

@@ -124,7 +124,7 @@ json_t *why_running(const struct lease *lease)
 
 json_t *why_ended(struct scheduler *scheduler, const char *id, int64_t now_ms)
 {
-    const struct ending *ending = history_find(&scheduler->history, id);
+    const struct ending *ending = endings_find(&scheduler->endings, id);
     struct ticket ticket;
     if (!ending || !ending->ended_ms || !ticket_decode(span_of(ending->ticket), &ticket))
         return NULL;

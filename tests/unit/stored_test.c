@@ -2,7 +2,7 @@
  * must read them: never change them to make a test pass. */
 #include "lib/base/json.h"
 #include "lib/intake/directives.h"
-#include "lib/intake/history.h"
+#include "lib/intake/endings.h"
 #include "lib/lease/record.h"
 #include "tests/unit/unit.h"
 
@@ -51,11 +51,11 @@ START_TEST(a_lease_is_read_and_written_as_released)
 
 START_TEST(endings_and_directives_are_read_as_released)
 {
-    struct history history = { 0 };
-    history_restore(&history, "a", span_of("2\t1\t1798193062000\t" TICKET));
-    ck_assert_int_eq(history_find(&history, "a")->outcome, OUTCOME_RETRIED);
-    ck_assert_str_eq(history_find(&history, "a")->ticket, TICKET);
-    history_free(&history);
+    struct endings endings = { 0 };
+    endings_restore(&endings, "a", span_of("2\t1\t1798193062000\t" TICKET));
+    ck_assert_int_eq(endings_find(&endings, "a")->outcome, OUTCOME_RETRIED);
+    ck_assert_str_eq(endings_find(&endings, "a")->ticket, TICKET);
+    endings_free(&endings);
 
     struct directives directives = { 0 };
     directives_restore(&directives, "a", span_of("0\t1798193062000\t"));

@@ -3,7 +3,7 @@
 #include "tests/unit/unit.h"
 
 static struct rig rig;
-static struct history history;
+static struct endings endings;
 static struct directives directives;
 static struct triage triage;
 static struct ticket ticket;
@@ -24,14 +24,14 @@ static const char *ticket_of(const struct lease *lease)
 static void start(void)
 {
     rig_start(&rig, false);
-    history = (struct history){ .store = store };
+    endings = (struct endings){ .store = store };
     directives = (struct directives){ .store = store };
-    triage = (struct triage){ rig.config, rig.fleet, &history, &directives, 1, ticket_of };
+    triage = (struct triage){ rig.config, rig.fleet, &endings, &directives, 1, ticket_of };
 }
 
 static void stop(void)
 {
-    history_free(&history);
+    endings_free(&endings);
     directives_free(&directives);
     buf_free(&stored);
     rig_stop(&rig);
@@ -62,7 +62,7 @@ static void keep_ticket(void)
 static void end_attempt(enum outcome outcome, bool ran)
 {
     keep_ticket();
-    history_add(&history, "a", &(struct ending){ outcome, ran, rig.now_ms }, buf_span(&stored),
+    endings_add(&endings, "a", &(struct ending){ outcome, ran, rig.now_ms }, buf_span(&stored),
                 true);
 }
 
@@ -182,10 +182,10 @@ START_TEST(finished_tasks_push_no_retry_out_of_the_bounded_history)
     for (int i = 0; i < 2 * MAX_PASSING_ENDINGS; i++) {
         char id[16];
         (void)snprintf(id, sizeof id, "%d", i);
-        history_add(&history, id, &(struct ending){ 0 }, span_of(""), false);
+        endings_add(&endings, id, &(struct ending){ 0 }, span_of(""), false);
     }
-    ck_assert_ptr_nonnull(history_find(&history, "a"));
-    ck_assert_uint_eq(map_count(&history.passing), MAX_PASSING_ENDINGS);
+    ck_assert_ptr_nonnull(endings_find(&endings, "a"));
+    ck_assert_uint_eq(map_count(&endings.passing), MAX_PASSING_ENDINGS);
 }
 
 void unit_add_tests(TCase *tests)

@@ -20,7 +20,7 @@ struct ending {
 
 /* Start from `{ 0 }`. Attempts that may well come back are kept, in the ledger too; the others
  * pass through memory only, so that they cost no write and push none of the first kind out. */
-struct history {
+struct endings {
     struct map kept;
     struct map passing;
 
@@ -29,10 +29,10 @@ struct history {
     void *context;
 };
 
-void history_add(struct history *history, const char *id, const struct ending *ending,
+void endings_add(struct endings *endings, const char *id, const struct ending *ending,
                  struct span ticket, bool keep);
-const struct ending *history_find(const struct history *history, const char *id);
+const struct ending *endings_find(const struct endings *endings, const char *id);
 
-void history_restore(struct history *history, const char *id, struct span record);
-void history_store_all(const struct history *history);
-void history_free(struct history *history);
+void endings_restore(struct endings *endings, const char *id, struct span record);
+void endings_store_all(const struct endings *endings);
+void endings_free(struct endings *endings);
