@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "lib/config/value.h"
+#include "lib/config/setting_value.h"
 
 /* An entry of `a`'s queues that `b` does not manage, or NULL. */
 static const char *queue_only_in(const struct config *a, const struct config *b)
@@ -25,7 +25,7 @@ bool config_may_reload(const struct config *current, const struct config *next, 
                     "that change",
                     added ? "gain" : "lose", added ? added : removed);
     for (const struct setting *setting = proxy_settings; setting->name; setting++)
-        if (setting->needs_restart && !value_equals(setting, current, next))
+        if (setting->needs_restart && !setting_value_equals(setting, current, next))
             return fail(err,
                         "%s has changed, which needs a restart; restart headroom, or undo "
                         "that change",

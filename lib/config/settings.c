@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "lib/base/words.h"
-#include "lib/config/value.h"
+#include "lib/config/setting_value.h"
 
 enum {
     MAX_VALUE_BYTES = 256 * 1024,
@@ -206,12 +206,12 @@ static bool read_setting(const struct setting *setting, const struct ini_section
         return fail(err, "is missing; add a line like \"%s = 8G\"", setting->name);
     if (!entry)
         return !setting->fallback ||
-               value_parse(setting, setting->fallback, section->path, object, err);
+               setting_value_parse(setting, setting->fallback, section->path, object, err);
     if (entry->line == 0) /* the shell has done its own expanding, in its own folder */
-        return value_parse(setting, entry->value, NULL, object, err);
+        return setting_value_parse(setting, entry->value, NULL, object, err);
     struct buf text = { 0 };
     bool good = expand(entry->value, environment, &text, err) &&
-                value_parse(setting, buf_text(&text), section->path, object, err);
+                setting_value_parse(setting, buf_text(&text), section->path, object, err);
     buf_free(&text);
     return good;
 }
@@ -236,5 +236,5 @@ bool settings_read(const struct setting *table, const struct ini_section *sectio
 void settings_free(const struct setting *table, void *object)
 {
     for (; table->name; table++)
-        value_free(table, object);
+        setting_value_free(table, object);
 }

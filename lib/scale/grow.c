@@ -31,24 +31,24 @@ static bool suits_a_template(const struct config *config, const struct want *wan
 }
 
 /* What the wants so far would take of a role's guarantee or limit. */
-struct tally {
+struct role_use {
     int64_t bytes;
     int64_t cpu_millis;
     int64_t tasks;
 };
 
-static struct tally tally_role(const struct wants *wants, const char *role)
+static struct role_use wanted_by_role(const struct wants *wants, const char *role)
 {
-    struct tally tally = { 0 };
+    struct role_use use = { 0 };
     for (size_t i = 0; i < wants->count; i++) {
         const struct want *want = &wants->items[i];
         if (text_equals(want->request.role, role)) {
-            tally.bytes += want->count * want->request.memory_bytes;
-            tally.cpu_millis += want->count * want->request.cpu_millis;
-            tally.tasks += want->count;
+            use.bytes += want->count * want->request.memory_bytes;
+            use.cpu_millis += want->count * want->request.cpu_millis;
+            use.tasks += want->count;
         }
     }
-    return tally;
+    return use;
 }
 
 static int64_t how_many_within(int64_t count, int64_t each, int64_t limit, int64_t used)
@@ -66,7 +66,7 @@ static int64_t within_limit(struct scaler *scaler, const struct wants *wants,
         return want->count;
     struct role_view view;
     sched_view_role(scaler->sched, role->name, &view);
-    struct tally wanted = tally_role(wants, role->name);
+    struct role_use wanted = wanted_by_role(wants, role->name);
     int64_t segment_bytes = want_bytes(want) - request->memory_bytes;
     int64_t count =
         how_many_within(want->count, MAX(request->memory_bytes, segment_bytes > 0),
@@ -114,7 +114,7 @@ static struct want shortfall_of(struct scaler *scaler, const struct role *role,
 {
     struct role_view view;
     sched_view_role(scaler->sched, role->name, &view);
-    struct tally waiting = tally_role(wants, role->name);
+    struct role_use waiting = wanted_by_role(wants, role->name);
     struct want want = { 0 };
     if (role->guarantee_sets > 0) {
         want.request.memory_bytes = role->guarantee_memory_bytes;

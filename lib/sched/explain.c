@@ -36,7 +36,7 @@ const char *wait_reason_name(enum wait_reason reason)
     return reasons[reason].name;
 }
 
-struct finding {
+struct obstacle {
     const struct sched_host *host;
     enum wait_reason reason;
 };
@@ -66,7 +66,7 @@ static enum wait_reason examine(const struct sched *sched, const struct sched_ho
     return judge_host(sched, host, demand, class, &verdict);
 }
 
-static bool is_closer(struct finding a, struct finding b)
+static bool is_closer(struct obstacle a, struct obstacle b)
 {
     if (reasons[a.reason].closeness != reasons[b.reason].closeness)
         return reasons[a.reason].closeness > reasons[b.reason].closeness;
@@ -76,13 +76,13 @@ static bool is_closer(struct finding a, struct finding b)
     return left != right ? left > right : a.host->opening.serial < b.host->opening.serial;
 }
 
-static void keep_closest(struct finding closest[HOSTS_NAMED], struct finding finding)
+static void keep_closest(struct obstacle closest[HOSTS_NAMED], struct obstacle obstacle)
 {
-    for (size_t i = 0; i < HOSTS_NAMED && finding.host; i++) {
-        if (!closest[i].host || is_closer(finding, closest[i])) {
-            struct finding displaced = closest[i];
-            closest[i] = finding;
-            finding = displaced;
+    for (size_t i = 0; i < HOSTS_NAMED && obstacle.host; i++) {
+        if (!closest[i].host || is_closer(obstacle, closest[i])) {
+            struct obstacle displaced = closest[i];
+            closest[i] = obstacle;
+            obstacle = displaced;
         }
     }
 }
@@ -221,26 +221,26 @@ static void tell_cores(const struct sched_host *host, const struct demand *deman
 }
 
 /* The reasons that have no numbers. */
-static const char *plain_words(struct finding finding, const struct demand *demand)
+static const char *plain_words(struct obstacle obstacle, const struct demand *demand)
 {
-    if (finding.reason == WAIT_DRAINING)
+    if (obstacle.reason == WAIT_DRAINING)
         return "is draining";
-    if (finding.reason == WAIT_POOL)
+    if (obstacle.reason == WAIT_POOL)
         return "has no worker whose pool has a process per task";
-    if (finding.reason == WAIT_NO_AGENT)
-        return request_pin_count(demand->request) > 0 && finding.host->cpu_count == 0
+    if (obstacle.reason == WAIT_NO_AGENT)
+        return request_pin_count(demand->request) > 0 && obstacle.host->cpu_count == 0
                    ? "has no agent that can pin"
                    : "has no agent that can set a CPU limit or weight";
-    if (finding.reason == WAIT_ROLE_LIMIT)
+    if (obstacle.reason == WAIT_ROLE_LIMIT)
         return "would charge the role for a segment, past its limit";
     return "has room for it";
 }
 
-static void tell(struct finding finding, const struct demand *demand, int64_t now_ms,
+static void tell(struct obstacle obstacle, const struct demand *demand, int64_t now_ms,
                  struct buf *out)
 {
-    const struct sched_host *host = finding.host;
-    switch (finding.reason) {
+    const struct sched_host *host = obstacle.host;
+    switch (obstacle.reason) {
     case WAIT_NEVER_FIT:
         tell_too_small(host, demand, out);
         break;
@@ -284,18 +284,18 @@ static void tell(struct finding finding, const struct demand *demand, int64_t no
         tell_reservations(host, out);
         break;
     default:
-        buf_add_text(out, plain_words(finding, demand));
+        buf_add_text(out, plain_words(obstacle, demand));
     }
 }
 
 static enum wait_reason tell_hosts(struct sched *sched, const struct sched_class *class,
                                    const struct demand *demand, int64_t now_ms, struct buf *out)
 {
-    struct finding closest[HOSTS_NAMED] = { 0 };
+    struct obstacle closest[HOSTS_NAMED] = { 0 };
     size_t count = 0;
     const struct sched_host *host;
     TAILQ_FOREACH(host, &sched->hosts, link) {
-        keep_closest(closest, (struct finding){ host, examine(sched, host, demand, class) });
+        keep_closest(closest, (struct obstacle){ host, examine(sched, host, demand, class) });
         count++;
     }
     enum wait_reason reason = closest[0].host ? closest[0].reason : WAIT_NEVER_FIT;

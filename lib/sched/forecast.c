@@ -3,7 +3,7 @@
 
 #include "lib/sched/state.h"
 
-struct ending {
+struct likely_end {
     int64_t likely_ms;
     const struct sched_lease *lease;
 };
@@ -17,14 +17,14 @@ static int64_t likely_end_ms(const struct sched_lease *lease, int64_t now_ms)
     return now_ms + llabs(lease->admitted_ms + runtimes->typical_ms - now_ms);
 }
 
-static struct ending take_first(struct ending *endings, size_t count)
+static struct likely_end take_first(struct likely_end *ends, size_t count)
 {
     size_t first = 0;
     for (size_t i = 1; i < count; i++)
-        if (endings[i].likely_ms < endings[first].likely_ms)
+        if (ends[i].likely_ms < ends[first].likely_ms)
             first = i;
-    struct ending taken = endings[first];
-    endings[first] = endings[count - 1];
+    struct likely_end taken = ends[first];
+    ends[first] = ends[count - 1];
     return taken;
 }
 
@@ -60,19 +60,19 @@ static int64_t grants_returned(const struct sched_lease *lease, const struct dem
 struct forecast forecast_room(const struct sched_host *host, struct room balance,
                               const struct demand *demand, int64_t now_ms)
 {
-    struct ending few[32];
-    struct ending *endings = few;
+    struct likely_end few[32];
+    struct likely_end *ends = few;
     if (host->lease_count > COUNT_OF(few))
-        endings = xmalloc(host->lease_count * sizeof *endings);
+        ends = xmalloc(host->lease_count * sizeof *ends);
     size_t count = 0;
     const struct sched_lease *lease;
     LIST_FOREACH(lease, &host->leases, link)
-        endings[count++] = (struct ending){ likely_end_ms(lease, now_ms), lease };
+        ends[count++] = (struct likely_end){ likely_end_ms(lease, now_ms), lease };
 
     struct forecast forecast = { now_ms, now_ms, balance };
     int64_t lacking = grants_lacking(host, demand);
     while (count > 0 && (lacking > 0 || !room_is_empty(room_sub(NO_ROOM, forecast.surplus)))) {
-        struct ending next = take_first(endings, count--);
+        struct likely_end next = take_first(ends, count--);
         lease = next.lease;
         struct room size = lease->demand.size;
         if (demand && !sched_worker_takes(lease->worker, demand))
@@ -84,7 +84,7 @@ struct forecast forecast_room(const struct sched_host *host, struct room balance
         if (lacking > 0)
             lacking -= grants_returned(lease, demand);
     }
-    if (endings != few)
-        free(endings);
+    if (ends != few)
+        free(ends);
     return forecast;
 }

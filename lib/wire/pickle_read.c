@@ -13,7 +13,7 @@ enum {
     NEWEST_PROTOCOL = 5,
 };
 
-struct machine {
+struct unpickler {
     struct span in;
     struct span argument;
     struct pickle_node *newest;
@@ -27,7 +27,7 @@ struct machine {
 
 /* An opcode's argument is `width` bytes, or as many bytes as those count, or `lines` lines. */
 struct operation {
-    bool (*run)(struct machine *, const struct operation *);
+    bool (*run)(struct unpickler *, const struct operation *);
     enum node_kind kind;
     int takes; /* entries of the stack */
     uint8_t width;
@@ -47,7 +47,7 @@ static uint64_t little_endian(struct span bytes)
     return number;
 }
 
-static struct pickle_node *new_node(struct machine *m, enum node_kind kind)
+static struct pickle_node *new_node(struct unpickler *m, enum node_kind kind)
 {
     struct pickle_node *node = xcalloc(1, sizeof *node);
     node->kind = kind;
@@ -56,14 +56,14 @@ static struct pickle_node *new_node(struct machine *m, enum node_kind kind)
     return node;
 }
 
-static struct pickle_node *push(struct machine *m, struct pickle_node *node)
+static struct pickle_node *push(struct unpickler *m, struct pickle_node *node)
 {
     *ARRAY_PUSH(m->stack, m->height) = node;
     return node;
 }
 
 /* Take the operands off the stack. They stay readable above it until the next push. */
-static bool pop(struct machine *m, int takes, size_t *count)
+static bool pop(struct unpickler *m, int takes, size_t *count)
 {
     size_t floor = m->mark_count ? m->marks[m->mark_count - 1] : 0;
     if (takes == TO_MARK ? m->mark_count == 0 : m->height - floor < (size_t)takes)
@@ -74,7 +74,7 @@ static bool pop(struct machine *m, int takes, size_t *count)
     return true;
 }
 
-static bool add_popped(struct machine *m, struct pickle_node *to, size_t count)
+static bool add_popped(struct unpickler *m, struct pickle_node *to, size_t count)
 {
     if (to->kind == NODE_DICT && count % 2)
         return false;
@@ -83,26 +83,26 @@ static bool add_popped(struct machine *m, struct pickle_node *to, size_t count)
     return true;
 }
 
-static bool run_proto(struct machine *m, const struct operation *op)
+static bool run_proto(struct unpickler *m, const struct operation *op)
 {
     (void)op;
     return little_endian(m->argument) <= NEWEST_PROTOCOL;
 }
 
-static bool run_mark(struct machine *m, const struct operation *op)
+static bool run_mark(struct unpickler *m, const struct operation *op)
 {
     (void)op;
     *ARRAY_PUSH(m->marks, m->mark_count) = m->height;
     return true;
 }
 
-static bool run_discard(struct machine *m, const struct operation *op)
+static bool run_discard(struct unpickler *m, const struct operation *op)
 {
     size_t count;
     return pop(m, op->takes, &count) || pop(m, TO_MARK, &count); /* POP takes a mark too */
 }
 
-static bool run_make(struct machine *m, const struct operation *op)
+static bool run_make(struct unpickler *m, const struct operation *op)
 {
     size_t count;
     struct pickle_node *node = new_node(m, op->kind);
@@ -110,7 +110,7 @@ static bool run_make(struct machine *m, const struct operation *op)
     return pop(m, op->takes, &count) && add_popped(m, node, count) && push(m, node);
 }
 
-static bool run_fill(struct machine *m, const struct operation *op)
+static bool run_fill(struct unpickler *m, const struct operation *op)
 {
     size_t count;
     if (!pop(m, op->takes, &count) || m->height == 0)
@@ -121,7 +121,7 @@ static bool run_fill(struct machine *m, const struct operation *op)
     return node->kind == op->kind && add_popped(m, node, count);
 }
 
-static bool run_integer(struct machine *m, const struct operation *op)
+static bool run_integer(struct unpickler *m, const struct operation *op)
 {
     size_t len = m->argument.len;
     struct pickle_node *node = push(m, new_node(m, len <= 8 ? NODE_INTEGER : NODE_NULL));
@@ -133,7 +133,7 @@ static bool run_integer(struct machine *m, const struct operation *op)
     return true;
 }
 
-static bool run_decimal(struct machine *m, const struct operation *op)
+static bool run_decimal(struct unpickler *m, const struct operation *op)
 {
     struct pickle_node *node = push(m, new_node(m, op->kind));
     if (span_is(m->argument, "00") || span_is(m->argument, "01"))
@@ -143,7 +143,7 @@ static bool run_decimal(struct machine *m, const struct operation *op)
     return true;
 }
 
-static bool run_real(struct machine *m, const struct operation *op)
+static bool run_real(struct unpickler *m, const struct operation *op)
 {
     char text[32];
     if (op->lines && !span_copy(text, sizeof text, m->argument))
@@ -154,7 +154,7 @@ static bool run_real(struct machine *m, const struct operation *op)
 }
 
 /* Python 2's repr() of a str. Only binary data has escapes there, and is null like other bytes. */
-static bool run_quoted(struct machine *m, const struct operation *op)
+static bool run_quoted(struct unpickler *m, const struct operation *op)
 {
     if (m->argument.len < 2)
         return false;
@@ -163,7 +163,7 @@ static bool run_quoted(struct machine *m, const struct operation *op)
     return true;
 }
 
-static bool run_stack_global(struct machine *m, const struct operation *op)
+static bool run_stack_global(struct unpickler *m, const struct operation *op)
 {
     size_t count;
     if (!pop(m, op->takes, &count) || m->stack[m->height + 1]->kind != NODE_TEXT)
@@ -181,7 +181,7 @@ static bool wraps_container(const struct pickle_node *class, const struct pickle
             span_is(class->text, "Counter"));
 }
 
-static bool run_call(struct machine *m, const struct operation *op)
+static bool run_call(struct unpickler *m, const struct operation *op)
 {
     size_t count;
     if (!pop(m, op->takes, &count))
@@ -191,7 +191,7 @@ static bool run_call(struct machine *m, const struct operation *op)
     return true;
 }
 
-static uint64_t memo_index(const struct machine *m, const struct operation *op)
+static uint64_t memo_index(const struct unpickler *m, const struct operation *op)
 {
     int64_t index;
     if (op->lines)
@@ -200,7 +200,7 @@ static uint64_t memo_index(const struct machine *m, const struct operation *op)
 }
 
 /* Python numbers the memo in order, from 0 or (Python 2) from 1. */
-static bool run_put(struct machine *m, const struct operation *op)
+static bool run_put(struct unpickler *m, const struct operation *op)
 {
     uint64_t index = memo_index(m, op);
     if (m->height == 0 || index > MAX(m->memo_count, 1))
@@ -211,7 +211,7 @@ static bool run_put(struct machine *m, const struct operation *op)
     return true;
 }
 
-static bool run_get(struct machine *m, const struct operation *op)
+static bool run_get(struct unpickler *m, const struct operation *op)
 {
     uint64_t index = memo_index(m, op);
     return index < m->memo_count && m->memo[index] && push(m, m->memo[index]);
@@ -282,7 +282,7 @@ static const struct operation operations[256] = {
     [OP_LONG_BINGET] = { .run = run_get, .width = 4 },
 };
 
-static bool read_argument(struct machine *m, const struct operation *op)
+static bool read_argument(struct unpickler *m, const struct operation *op)
 {
     if (!plain_take(&m->in, op->width, &m->argument))
         return false;
@@ -291,7 +291,7 @@ static bool read_argument(struct machine *m, const struct operation *op)
     return !op->counted || plain_take(&m->in, little_endian(m->argument), &m->argument);
 }
 
-static bool run(struct machine *m, struct error *err)
+static bool run(struct unpickler *m, struct error *err)
 {
     for (int steps = 0; steps < MAX_OPCODES; steps++) {
         struct span byte;
@@ -309,7 +309,7 @@ static bool run(struct machine *m, struct error *err)
 
 json_t *pickle_read(struct span bytes, struct plain *plain)
 {
-    struct machine m = { .in = bytes };
+    struct unpickler m = { .in = bytes };
     json_t *value = run(&m, plain->err) ? pickle_expand(m.stack[m.height - 1], plain) : NULL;
     while (m.newest) {
         struct pickle_node *node = m.newest;

@@ -8,7 +8,7 @@
 #include "lib/agent/policy.h"
 #include "proxy/agent/affinity.h"
 #include "proxy/agent/channels.h"
-#include "proxy/agent/machine.h"
+#include "proxy/agent/gauge.h"
 #include "proxy/agent/quotas.h"
 #include "proxy/net/log.h"
 #include "proxy/net/redis.h"
@@ -33,7 +33,7 @@ struct agent {
     unsigned unanswered;
     struct timer *beat;
 
-    struct machine *machine;
+    struct gauge *gauge;
     struct survey *survey;
     struct quotas *quotas; /* or NULL */
     struct cores offered;
@@ -190,7 +190,7 @@ static void on_beat(void *context)
     /* Tasks before the host: memory that they take in between is then counted twice, not missed. */
     survey_processes(agent->survey);
     survey_memory(agent->survey);
-    machine_read_memory(agent->machine, now_ms, &agent->report.memory);
+    gauge_read_memory(agent->gauge, now_ms, &agent->report.memory);
     end_victim(agent, now_ms);
     send_report(agent, now_ms);
     if (agent->ordered)
@@ -273,15 +273,15 @@ static void on_subscription_up(void *context)
 
 static bool open_host(struct agent *agent, const struct agent_options *options, struct error *err)
 {
-    agent->machine = machine_open(options->memory_cgroup, err);
-    if (!agent->machine)
+    agent->gauge = gauge_open(options->memory_cgroup, err);
+    if (!agent->gauge)
         return false;
     agent->survey = survey_open(&agent->watch, err);
     if (!agent->survey)
         return false;
     agent->space = survey_space(agent->survey);
     agent->offered = affinity_of(0);
-    machine_read_cpus(agent->machine, &agent->offered, &agent->report);
+    gauge_read_cpus(agent->gauge, &agent->offered, &agent->report);
     agent->quotas = options->cpu_cgroup ? quotas_open(options->cpu_cgroup, err) : NULL;
     return agent->quotas || !options->cpu_cgroup;
 }
@@ -307,7 +307,7 @@ static void agent_free(struct agent *agent)
     timer_free(agent->beat);
     quotas_close(agent->quotas);
     survey_close(agent->survey);
-    machine_close(agent->machine);
+    gauge_close(agent->gauge);
     watch_free(&agent->watch);
     report_free(&agent->report);
     buf_free(&agent->journal);

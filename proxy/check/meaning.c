@@ -1,6 +1,6 @@
 #include "proxy/check/meaning.h"
 
-#include "lib/config/value.h"
+#include "lib/config/setting_value.h"
 
 enum {
     NAME_COLUMN = 22
@@ -21,7 +21,7 @@ static void add_settings(const struct setting *table, const void *object, struct
         size_t start = out->len;
         start_row(out, "", table->name);
         size_t empty = out->len;
-        value_describe(table, object, out);
+        setting_value_describe(table, object, out);
         if (out->len == empty)
             buf_truncate(out, start);
         else

@@ -1,5 +1,5 @@
 #include "lib/base/json.h"
-#include "lib/config/value.h"
+#include "lib/config/setting_value.h"
 #include "proxy/check/meaning.h"
 
 static json_t *number_json(const struct setting *setting, int64_t number)
@@ -13,14 +13,14 @@ static json_t *number_json(const struct setting *setting, int64_t number)
 static json_t *value_json(const struct setting *setting, const void *object)
 {
     const void *field = (const char *)object + setting->at;
-    if (value_number(setting, object))
-        return number_json(setting, *value_number(setting, object));
+    if (setting_value_number(setting, object))
+        return number_json(setting, *setting_value_number(setting, object));
     if (setting->type == SETTING_FLAG)
         return json_boolean(*(const bool *)field);
     if (setting->type == SETTING_LIST)
         return json_texts(field);
     struct buf text = { 0 };
-    value_describe(setting, object, &text);
+    setting_value_describe(setting, object, &text);
     json_t *value = text.len || setting->fallback ? json_text(buf_text(&text)) : json_null();
     buf_free(&text);
     return value;

@@ -15,7 +15,7 @@ enum {
     NEWS_GAP_MS = 2,
     FLOOD_GAP_MS = 15,
     FLOOD_TASKS = 16,
-    MAX_SIZES = 1000,
+    MAX_RELAYED_SIZES = 1000,
     REFUSAL_LOG_GAP_MS = 1000,
 };
 
@@ -141,7 +141,7 @@ static void on_refused(void *context, const struct task *task, const char *why)
 static void on_relayed(void *context, const struct task *task)
 {
     struct notices *notices = context;
-    if (!task->request.given || json_object_size(notices->sizes) >= MAX_SIZES)
+    if (!task->request.given || json_object_size(notices->sizes) >= MAX_RELAYED_SIZES)
         return;
     if (!notices->sizes)
         notices->sizes = json_object();

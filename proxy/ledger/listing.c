@@ -4,7 +4,7 @@
 
 #include "lib/base/fields.h"
 #include "lib/base/json.h"
-#include "lib/lease/record.h"
+#include "lib/lease/lease_record.h"
 #include "proxy/ledger/keys.h"
 
 static const unsigned char listing_lua[] = {

@@ -11,7 +11,7 @@ enum {
 };
 
 /* libevent answers even a cancelled look-up, when the attempt may be gone. */
-struct lookup {
+struct name_query {
     struct connect *attempt; /* NULL once nobody waits */
     struct evdns_getaddrinfo_request *request;
 };
@@ -24,7 +24,7 @@ struct connect {
 
     bool started;
     struct timer *timer;
-    struct lookup *lookup;
+    struct name_query *name_query;
     struct evutil_addrinfo *addresses;
     struct evutil_addrinfo *untried;
     struct socket socket;
@@ -54,9 +54,9 @@ void connect_cancel(struct connect *attempt)
 {
     if (!attempt)
         return;
-    if (attempt->lookup) {
-        attempt->lookup->attempt = NULL;
-        evdns_getaddrinfo_cancel(attempt->lookup->request);
+    if (attempt->name_query) {
+        attempt->name_query->attempt = NULL;
+        evdns_getaddrinfo_cancel(attempt->name_query->request);
     }
     stop_waiting(attempt);
     socket_close(&attempt->socket);
@@ -141,15 +141,15 @@ static void try_next_address(struct connect *attempt)
 
 static void on_resolved(int result, struct evutil_addrinfo *addresses, void *context)
 {
-    struct lookup *lookup = context;
-    struct connect *attempt = lookup->attempt;
-    free(lookup);
+    struct name_query *name_query = context;
+    struct connect *attempt = name_query->attempt;
+    free(name_query);
     if (!attempt) {
         if (addresses)
             evutil_freeaddrinfo(addresses);
         return;
     }
-    attempt->lookup = NULL;
+    attempt->name_query = NULL;
     attempt->addresses = attempt->untried = addresses;
     if (!addresses)
         error_set(&attempt->why, "the name is not found (%s); check its spelling, and DNS",
@@ -162,15 +162,15 @@ static void resolve(struct connect *attempt)
     const struct evutil_addrinfo hints = { .ai_socktype = SOCK_STREAM, .ai_protocol = IPPROTO_TCP };
     char port[16];
     (void)snprintf(port, sizeof port, "%d", attempt->target.address.port);
-    struct lookup *lookup = attempt->lookup = xcalloc(1, sizeof *lookup);
-    lookup->attempt = attempt;
+    struct name_query *name_query = attempt->name_query = xcalloc(1, sizeof *name_query);
+    name_query->attempt = attempt;
     timer_after(attempt->timer, STEP_TIMEOUT_MS);
 
     /* With no request, the answer has already come, and both structures may be gone. */
     struct evdns_getaddrinfo_request *request = evdns_getaddrinfo(
-        attempt->loop->dns, attempt->target.address.host, port, &hints, on_resolved, lookup);
+        attempt->loop->dns, attempt->target.address.host, port, &hints, on_resolved, name_query);
     if (request)
-        lookup->request = request;
+        name_query->request = request;
 }
 
 static void on_timer(void *context)
@@ -182,7 +182,7 @@ static void on_timer(void *context)
         return;
     }
     const char *why = "no answer; check the address, the network and any firewall";
-    if (attempt->lookup)
+    if (attempt->name_query)
         why = "no answer from DNS; check /etc/resolv.conf";
     else if (attempt->socket.tls)
         why = "no answer to the TLS handshake; is this the server's TLS port?";

@@ -1,7 +1,7 @@
 /* Keeps each of the fleet's leases charged to its host and written in the ledger. */
 #pragma once
 
-#include "lib/lease/record.h"
+#include "lib/lease/lease_record.h"
 #include "proxy/scheduler/state.h"
 
 /* The `owner` of a struct lease. */

@@ -109,14 +109,14 @@ static json_t *report_role(struct scheduler *scheduler, const struct role *role)
         thousandths_or_null(role->limit_cpu_millis));
 }
 
-struct backlog {
+struct waiting_totals {
     int64_t due;
     int64_t delayed;
     int64_t never_fit;
     bool busy; /* something is being moved, or is not counted yet */
 };
 
-static json_t *report_queue(const struct queue *queue, int64_t now_ms, struct backlog *total)
+static json_t *report_queue(const struct queue *queue, int64_t now_ms, struct waiting_totals *total)
 {
     int64_t due = 0, never_fit = 0, oldest_ms = 0;
     for (size_t slot = 0; slot < queue->slot_count; slot++) {
@@ -141,8 +141,8 @@ static json_t *report_queue(const struct queue *queue, int64_t now_ms, struct ba
                      json_thousandths(oldest_ms));
 }
 
-static bool has_bypass_settled(const struct scheduler *scheduler, const struct backlog *backlog,
-                               int64_t now_ms)
+static bool has_bypass_settled(const struct scheduler *scheduler,
+                               const struct waiting_totals *backlog, int64_t now_ms)
 {
     if (!scheduler->fleet->bypass || backlog->busy || backlog->due ||
         now_ms - MAX(scheduler->bypass_changed_ms, scheduler->sorted_ms) < BYPASS_SETTLES_MS)
@@ -163,7 +163,7 @@ static json_t *report(struct scheduler *scheduler, int64_t now_ms)
 {
     const struct config *config = scheduler->config;
     json_t *hosts = json_object(), *queues = json_object(), *roles = json_object();
-    struct backlog backlog = { 0 };
+    struct waiting_totals backlog = { 0 };
     for (struct map_walk at = map_walk(&scheduler->hosts); map_next(&at);)
         json_object_set_new(hosts, at.key, report_host(scheduler, at.value));
     for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);)

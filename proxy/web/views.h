@@ -19,10 +19,10 @@ enum view {
 };
 
 enum {
-    MAX_LOOKUPS = 4 /* at once: each is a question to the leader */
+    MAX_INQUIRIES = 4 /* at once: each is a question to the leader */
 };
 
-struct lookup {
+struct inquiry {
     struct feed feed; /* first, so that its fetch can find the rest */
     struct ask *ask;  /* NULL while it is free */
     char id[NAME_SIZE];
@@ -37,7 +37,7 @@ struct web {
     struct timer *recorder;
     bool recording;
     struct feed feeds[VIEWS];
-    struct lookup lookups[MAX_LOOKUPS];
+    struct inquiry inquiries[MAX_INQUIRIES];
 };
 
 /* Set up the feeds, and start recording history. */
@@ -48,10 +48,10 @@ void views_close(struct web *web);
 struct feed *views_find(struct web *web, const char *path);
 
 /* Answer with what the leader says of the task whose id is in the query. */
-void lookup_serve(struct web *web, struct evhttp_request *request);
+void inquiry_serve(struct web *web, struct evhttp_request *request);
 
 /* Once web->redis is closed. */
-void lookup_close(struct lookup *lookup);
+void inquiry_close(struct inquiry *inquiry);
 
 /* Answer with one of the page's files, if there is one at `path`. */
 bool page_serve(const char *path, struct evhttp_request *request);

@@ -15,7 +15,7 @@ static void route(struct evhttp_request *request, void *context)
     else if (text_equals(path, "/healthz"))
         server_answer(request, HTTP_OK, TYPE_TEXT, span_of("ok\n"));
     else if (text_equals(path, "/api/why"))
-        lookup_serve(web, request);
+        inquiry_serve(web, request);
     else if (!page_serve(path, request))
         server_answer(request, HTTP_NOTFOUND, TYPE_TEXT,
                       span_of("not found; try /, /stats, /metrics, /healthz or /readyz\n"));
@@ -45,8 +45,8 @@ void web_close(struct web *web)
     if (!web)
         return;
     redis_close(web->redis);
-    for (size_t i = 0; i < MAX_LOOKUPS; i++)
-        lookup_close(&web->lookups[i]);
+    for (size_t i = 0; i < MAX_INQUIRIES; i++)
+        inquiry_close(&web->inquiries[i]);
     views_close(web);
     if (web->server)
         server_close(web->server);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "lib/config/capacity_file.h"
-#include "lib/config/value.h"
+#include "lib/config/setting_value.h"
 
 #define SECRET "zq7Xk2wv"
 

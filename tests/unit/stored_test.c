@@ -3,7 +3,7 @@
 #include "lib/base/json.h"
 #include "lib/intake/directives.h"
 #include "lib/intake/endings.h"
-#include "lib/lease/record.h"
+#include "lib/lease/lease_record.h"
 #include "tests/unit/unit.h"
 
 #define TICKET                         \

@@ -10,7 +10,7 @@ enum {
 };
 
 /* A queue with nothing in hand may always get one, or a full hand could wait for it for ever. */
-bool rabbit_may_get(const struct queue *queue)
+bool rabbit_may_get(const struct rabbit_queue *queue)
 {
     if (!queue->gets && !queue->in_hand)
         return true;
@@ -19,7 +19,7 @@ bool rabbit_may_get(const struct queue *queue)
            queue->rabbit->got.bytes + expected <= HAND_BYTES;
 }
 
-struct delivery *rabbit_pop_front(struct queue *queue)
+struct delivery *rabbit_pop_front(struct rabbit_queue *queue)
 {
     struct delivery *delivery = STAILQ_FIRST(&queue->front);
     STAILQ_REMOVE_HEAD(&queue->front, in_line);
@@ -29,7 +29,7 @@ struct delivery *rabbit_pop_front(struct queue *queue)
 
 static void put_back(void *context)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     if (!queue->front_count)
         return;
 
@@ -51,7 +51,7 @@ static void put_back(void *context)
     }
 }
 
-static void add_to_front(struct queue *queue, struct parcel *parcel)
+static void add_to_front(struct rabbit_queue *queue, struct parcel *parcel)
 {
     struct rabbit *rabbit = queue->rabbit;
     struct delivery *delivery = rabbit_take(&rabbit->got, queue, parcel);
@@ -68,7 +68,7 @@ static void add_to_front(struct queue *queue, struct parcel *parcel)
 
 static void on_got(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     queue->gets--;
     if (answer->parcel)
         add_to_front(queue, answer->parcel);
@@ -86,7 +86,7 @@ static void on_got(void *context, const struct answer *answer)
     rabbit_mark(queue);
 }
 
-void rabbit_get(struct queue *queue)
+void rabbit_get(struct rabbit_queue *queue)
 {
     if (queue->gets++ == 0)
         queue->landed_at_get = queue->landed;

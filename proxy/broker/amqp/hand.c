@@ -8,7 +8,7 @@ void rabbit_hand_init(struct hand *hand)
     TAILQ_INIT(&hand->deliveries);
 }
 
-struct delivery *rabbit_take(struct hand *hand, struct queue *queue, struct parcel *parcel)
+struct delivery *rabbit_take(struct hand *hand, struct rabbit_queue *queue, struct parcel *parcel)
 {
     struct delivery *delivery = xmalloc(sizeof *delivery);
     *delivery = (struct delivery){

@@ -18,14 +18,16 @@ struct family *rabbit_family(struct rabbit *rabbit, const char *name)
     return family;
 }
 
-static struct queue *add_queue(struct rabbit *rabbit, const struct place *place, const char *name)
+static struct rabbit_queue *add_queue(struct rabbit *rabbit, const struct place *place,
+                                      const char *name)
 {
-    struct queue *queue = xmalloc(sizeof *queue);
-    *queue = (struct queue){ .rabbit = rabbit,
-                             .family = rabbit_family(rabbit, place->queue ? place->queue : ""),
-                             .name = xstrdup(name),
-                             .place = *place,
-                             .used_ms = clock_now_ms() };
+    struct rabbit_queue *queue = xmalloc(sizeof *queue);
+    *queue =
+        (struct rabbit_queue){ .rabbit = rabbit,
+                               .family = rabbit_family(rabbit, place->queue ? place->queue : ""),
+                               .name = xstrdup(name),
+                               .place = *place,
+                               .used_ms = clock_now_ms() };
     queue->place.queue = queue->family->name;
     queue->place.host_queue = place->kind == PLACE_HOST ? queue->name : NULL;
     TAILQ_INIT(&queue->transfers);
@@ -35,16 +37,16 @@ static struct queue *add_queue(struct rabbit *rabbit, const struct place *place,
     return queue;
 }
 
-struct queue *rabbit_queue(struct rabbit *rabbit, const struct place *place)
+struct rabbit_queue *rabbit_queue(struct rabbit *rabbit, const struct place *place)
 {
     struct buf *name = &rabbit->scratch;
     buf_truncate(name, 0);
     topology_name(place, name);
-    struct queue *queue = map_get(&rabbit->queues, buf_text(name));
+    struct rabbit_queue *queue = map_get(&rabbit->queues, buf_text(name));
     return queue ? queue : add_queue(rabbit, place, buf_text(name));
 }
 
-struct queue *rabbit_member(struct family *family, enum place_kind kind, unsigned slot)
+struct rabbit_queue *rabbit_member(struct family *family, enum place_kind kind, unsigned slot)
 {
     struct place place = { .kind = kind, .queue = family->name, .slot = slot };
     return rabbit_queue(family->rabbit, &place);
@@ -52,7 +54,7 @@ struct queue *rabbit_member(struct family *family, enum place_kind kind, unsigne
 
 static void free_queue(void *value)
 {
-    struct queue *queue = value;
+    struct rabbit_queue *queue = value;
     rabbit_free_transfers(queue);
     rabbit_free_reads(queue);
     timer_free(queue->put_back);
@@ -73,13 +75,13 @@ void rabbit_free_queues(struct rabbit *rabbit)
     map_clear(&rabbit->families, free_family);
 }
 
-bool rabbit_is_idle(const struct queue *queue)
+bool rabbit_is_idle(const struct rabbit_queue *queue)
 {
     return TAILQ_EMPTY(&queue->transfers) && STAILQ_EMPTY(&queue->reads) && !queue->gets &&
            !queue->in_hand;
 }
 
-void rabbit_mark(struct queue *queue)
+void rabbit_mark(struct rabbit_queue *queue)
 {
     if (queue->marked)
         return;
@@ -90,7 +92,7 @@ void rabbit_mark(struct queue *queue)
 
 void rabbit_work_on_marked(struct rabbit *rabbit)
 {
-    struct queue *queue;
+    struct rabbit_queue *queue;
     while (!rabbit->failed && (queue = TAILQ_FIRST(&rabbit->marked))) {
         TAILQ_REMOVE(&rabbit->marked, queue, in_marked);
         queue->marked = false;
@@ -119,7 +121,7 @@ void rabbit_bind(struct rabbit *rabbit, const char *queue, const char *exchange,
 
 static void on_declared(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     if (answer->refusal) {
         rabbit_give_up(queue->rabbit->requests, answer);
         return;
@@ -128,7 +130,7 @@ static void on_declared(void *context, const struct answer *answer)
     rabbit_mark(queue);
 }
 
-static void declare(struct queue *queue)
+static void declare(struct rabbit_queue *queue)
 {
     if (queue->presence != QUEUE_UNKNOWN)
         return;
@@ -141,14 +143,14 @@ static void declare(struct queue *queue)
 }
 
 /* Slots and tiers are found by counting up, so there must be no gap below one. */
-static void declare_with_lower(struct queue *queue, unsigned *count)
+static void declare_with_lower(struct rabbit_queue *queue, unsigned *count)
 {
     for (unsigned slot = 0; slot <= queue->place.slot; slot++)
         declare(rabbit_member(queue->family, queue->place.kind, slot));
     *count = MAX(*count, queue->place.slot + 1);
 }
 
-bool rabbit_ensure(struct queue *queue)
+bool rabbit_ensure(struct rabbit_queue *queue)
 {
     /* A worker declares its host queue; a task sent to none comes back by the retry exchange. */
     enum place_kind kind = queue->place.kind;
@@ -167,7 +169,7 @@ bool rabbit_ensure(struct queue *queue)
     return false;
 }
 
-static void remove_if_last(struct queue *hold)
+static void remove_if_last(struct rabbit_queue *hold)
 {
     struct family *family = hold->family;
     if (hold->place.slot + 1 != family->hold_count || hold->presence == QUEUE_ASKED_FOR ||
@@ -183,7 +185,7 @@ static void remove_if_last(struct queue *hold)
 
 static void on_audited(void *context, const struct answer *answer)
 {
-    struct queue *hold = context;
+    struct rabbit_queue *hold = context;
     const amqp_queue_declare_ok_t *seen = answer->fields;
     if (!rabbit_is_idle(hold) || hold->length > 0 || hold->landed != hold->landed_at_audit)
         return;
@@ -202,7 +204,7 @@ static void on_audited(void *context, const struct answer *answer)
 void rabbit_tend_holds(struct family *family, int64_t now_ms)
 {
     for (unsigned slot = family->watched ? family->hold_count : 0; slot-- > 0;) {
-        struct queue *hold = rabbit_member(family, PLACE_HOLD, slot);
+        struct rabbit_queue *hold = rabbit_member(family, PLACE_HOLD, slot);
         if (!rabbit_is_idle(hold) || hold->length > 0) {
             hold->used_ms = now_ms;
             continue;

@@ -27,7 +27,7 @@ struct delivery {
     TAILQ_ENTRY(delivery) in_hand;
     STAILQ_ENTRY(delivery) in_line; /* in its queue's `front`, or waiting for intake */
     struct hand *hand;
-    struct queue *queue;
+    struct rabbit_queue *queue;
     struct drain *drain;   /* that covers it, or NULL */
     struct parcel *parcel; /* NULL once it has been published again */
     uint64_t tag;
@@ -35,7 +35,7 @@ struct delivery {
     bool settled; /* only the ack is left to send */
 };
 
-STAILQ_HEAD(line, delivery);
+STAILQ_HEAD(deliveries, delivery);
 
 /* The deliveries of one channel, oldest first. */
 struct hand {
@@ -52,7 +52,7 @@ enum presence {
 };
 
 /* One queue in RabbitMQ. */
-struct queue {
+struct rabbit_queue {
     struct rabbit *rabbit;
     struct family *family;
     char *name;
@@ -62,7 +62,7 @@ struct queue {
     bool consumed; /* an inbox or original, by us */
     bool retired;  /* to be forgotten once it is idle */
     bool marked;
-    TAILQ_ENTRY(queue) in_marked;
+    TAILQ_ENTRY(rabbit_queue) in_marked;
     int64_t used_ms;
     uint64_t landed_at_audit;
 
@@ -77,7 +77,7 @@ struct queue {
     /* What is to be read here. `front` is its first messages, got but not yet moved. */
     STAILQ_HEAD(, read) reads;
     size_t drains;
-    struct line front;
+    struct deliveries front;
     size_t front_count;
     struct timer *put_back;
     size_t returned;         /* put back, and not got since */
@@ -140,11 +140,11 @@ struct rabbit {
 
     struct map families;
     struct map queues;
-    TAILQ_HEAD(, queue) marked;
+    TAILQ_HEAD(, rabbit_queue) marked;
     bool sweeping;
     int64_t consumer_priority;
 
-    struct line for_intake;
+    struct deliveries for_intake;
     struct message batch[INTAKE_BATCH];
     struct delivery *batch_deliveries[INTAKE_BATCH];
     struct buf scratch;
@@ -166,14 +166,14 @@ void rabbit_run_soon(struct rabbit *rabbit);
 
 /* queues.c. Both are created at first use. */
 struct family *rabbit_family(struct rabbit *rabbit, const char *name);
-struct queue *rabbit_queue(struct rabbit *rabbit, const struct place *place);
-struct queue *rabbit_member(struct family *family, enum place_kind kind, unsigned slot);
-void rabbit_mark(struct queue *queue);
+struct rabbit_queue *rabbit_queue(struct rabbit *rabbit, const struct place *place);
+struct rabbit_queue *rabbit_member(struct family *family, enum place_kind kind, unsigned slot);
+void rabbit_mark(struct rabbit_queue *queue);
 void rabbit_work_on_marked(struct rabbit *rabbit);
-bool rabbit_is_idle(const struct queue *queue);
+bool rabbit_is_idle(const struct rabbit_queue *queue);
 
 /* True if it may be used. If not, it is being seen to, and will be marked. */
-bool rabbit_ensure(struct queue *queue);
+bool rabbit_ensure(struct rabbit_queue *queue);
 
 /* A passive declare; the answer's fields are an amqp_queue_declare_ok_t. */
 void rabbit_look(struct rabbit *rabbit, const char *name, answered *done, void *context);
@@ -184,7 +184,7 @@ void rabbit_free_queues(struct rabbit *rabbit);
 
 /* hand.c */
 void rabbit_hand_init(struct hand *hand);
-struct delivery *rabbit_take(struct hand *hand, struct queue *queue, struct parcel *parcel);
+struct delivery *rabbit_take(struct hand *hand, struct rabbit_queue *queue, struct parcel *parcel);
 void rabbit_settle(struct delivery *delivery);
 void rabbit_requeue(struct delivery *delivery);
 void rabbit_send_acks(struct hand *hand);
@@ -206,9 +206,9 @@ void rabbit_move(struct broker *broker, struct message *message, const struct mo
 void rabbit_open_moves(struct rabbit *rabbit);
 struct transfer *rabbit_transfer(struct rabbit *rabbit, const struct move *move);
 void rabbit_load(struct transfer *transfer, struct delivery *delivery);
-void rabbit_send_transfers(struct queue *queue);
-bool rabbit_has_landed(const struct queue *queue, uint64_t first_so_many);
-void rabbit_free_transfers(struct queue *queue);
+void rabbit_send_transfers(struct rabbit_queue *queue);
+bool rabbit_has_landed(const struct rabbit_queue *queue, uint64_t first_so_many);
+void rabbit_free_transfers(struct rabbit_queue *queue);
 
 /* reads.c */
 void rabbit_move_head(struct broker *broker, const struct place *hold, struct span ticket,
@@ -216,18 +216,18 @@ void rabbit_move_head(struct broker *broker, const struct place *hold, struct sp
 void rabbit_peek(struct broker *broker, const struct place *hold, size_t count);
 void rabbit_probe(struct broker *broker, const struct place *host);
 void rabbit_retire(struct broker *broker, const struct place *host);
-void rabbit_read_all(struct queue *queue, struct drain *drain);
-void rabbit_do_reads(struct queue *queue);
+void rabbit_read_all(struct rabbit_queue *queue, struct drain *drain);
+void rabbit_do_reads(struct rabbit_queue *queue);
 
 /* Whether the first read is counting the queue, so that later transfers must wait. */
-bool rabbit_holds_back_transfers(const struct queue *queue);
+bool rabbit_holds_back_transfers(const struct rabbit_queue *queue);
 
 /* Whether the first read relies on `front` staying as it is. */
-bool rabbit_is_reading(const struct queue *queue);
+bool rabbit_is_reading(const struct rabbit_queue *queue);
 
 /* The next transfer has no message, and is not to be counted. */
-void rabbit_discount(struct queue *queue);
-void rabbit_free_reads(struct queue *queue);
+void rabbit_discount(struct rabbit_queue *queue);
+void rabbit_free_reads(struct rabbit_queue *queue);
 
 /* drains.c. `drain` may be NULL in each. */
 void rabbit_drain(struct broker *broker, const struct place *place);
@@ -236,9 +236,9 @@ void rabbit_drain_release(struct drain *drain);
 void rabbit_free_drains(struct rabbit *rabbit);
 
 /* front.c */
-bool rabbit_may_get(const struct queue *queue);
-void rabbit_get(struct queue *queue);
-struct delivery *rabbit_pop_front(struct queue *queue);
+bool rabbit_may_get(const struct rabbit_queue *queue);
+void rabbit_get(struct rabbit_queue *queue);
+struct delivery *rabbit_pop_front(struct rabbit_queue *queue);
 
 /* mail.c */
 void rabbit_open_mail(struct rabbit *rabbit);

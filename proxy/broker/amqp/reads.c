@@ -36,7 +36,7 @@ struct read {
     char ticket[];
 };
 
-static struct read *add_read(struct queue *queue, enum read_kind kind, int priority,
+static struct read *add_read(struct rabbit_queue *queue, enum read_kind kind, int priority,
                              struct span ticket)
 {
     struct read *read = xmalloc(sizeof *read + ticket.len);
@@ -54,7 +54,7 @@ static struct read *add_read(struct queue *queue, enum read_kind kind, int prior
 static struct read *add_plain_read(struct broker *broker, const struct place *place,
                                    enum read_kind kind)
 {
-    struct queue *queue = rabbit_queue((struct rabbit *)broker, place);
+    struct rabbit_queue *queue = rabbit_queue((struct rabbit *)broker, place);
     return add_read(queue, kind, place->priority, span_of(""));
 }
 
@@ -62,7 +62,7 @@ void rabbit_move_head(struct broker *broker, const struct place *hold, struct sp
                       const struct move *move)
 {
     struct rabbit *rabbit = (struct rabbit *)broker;
-    struct queue *queue = rabbit_queue(rabbit, hold);
+    struct rabbit_queue *queue = rabbit_queue(rabbit, hold);
     struct read *read = add_read(queue, READ_HEAD, hold->priority, ticket);
     read->transfer = rabbit_transfer(rabbit, move);
 
@@ -88,26 +88,26 @@ void rabbit_retire(struct broker *broker, const struct place *host)
     add_plain_read(broker, host, READ_RETIRE);
 }
 
-void rabbit_read_all(struct queue *queue, struct drain *drain)
+void rabbit_read_all(struct rabbit_queue *queue, struct drain *drain)
 {
     add_read(queue, READ_ALL, 0, span_of(""))->drain = drain;
     rabbit_drain_hold(drain);
     queue->drains++;
 }
 
-bool rabbit_holds_back_transfers(const struct queue *queue)
+bool rabbit_holds_back_transfers(const struct rabbit_queue *queue)
 {
     const struct read *read = STAILQ_FIRST(&queue->reads);
     return read && (read->kind == READ_PEEK || read->kind == READ_ALL) &&
            read->stage != STAGE_TAKING && queue->sent >= read->asked;
 }
 
-bool rabbit_is_reading(const struct queue *queue)
+bool rabbit_is_reading(const struct rabbit_queue *queue)
 {
     return !STAILQ_EMPTY(&queue->reads) && STAILQ_FIRST(&queue->reads)->stage != STAGE_NEW;
 }
 
-void rabbit_discount(struct queue *queue)
+void rabbit_discount(struct rabbit_queue *queue)
 {
     struct read *read;
     STAILQ_FOREACH(read, &queue->reads, link)
@@ -115,7 +115,7 @@ void rabbit_discount(struct queue *queue)
 }
 
 /* Get the messages for the run of head moves that starts at `read`. */
-static void get_heads(struct queue *queue, const struct read *read)
+static void get_heads(struct rabbit_queue *queue, const struct read *read)
 {
     if (!queue->gets && !queue->length && rabbit_has_landed(queue, read->asked) &&
         rabbit_may_get(queue))
@@ -127,7 +127,7 @@ static void get_heads(struct queue *queue, const struct read *read)
     }
 }
 
-static bool move_head(struct queue *queue, struct read *read)
+static bool move_head(struct rabbit_queue *queue, struct read *read)
 {
     struct span ticket = { read->ticket, read->ticket_len };
     struct delivery *head = STAILQ_FIRST(&queue->front);
@@ -146,14 +146,15 @@ static bool move_head(struct queue *queue, struct read *read)
     return true;
 }
 
-static void set_stage(struct queue *queue, enum read_stage stage)
+static void set_stage(struct rabbit_queue *queue, enum read_stage stage)
 {
     STAILQ_FIRST(&queue->reads)->stage = stage;
     rabbit_mark(queue);
 }
 
 /* What a look found, or NULL if the queue is not there. */
-static const amqp_queue_declare_ok_t *seen_in(struct queue *queue, const struct answer *answer)
+static const amqp_queue_declare_ok_t *seen_in(struct rabbit_queue *queue,
+                                              const struct answer *answer)
 {
     if (!answer->refusal)
         return answer->fields;
@@ -168,7 +169,7 @@ static const amqp_queue_declare_ok_t *seen_in(struct queue *queue, const struct 
 /* A look can overtake the messages that we have put back, but a get cannot. */
 static void on_counted(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     const amqp_queue_declare_ok_t *seen = seen_in(queue, answer);
     if (seen && seen->message_count < queue->length)
         rabbit_get(queue);
@@ -178,7 +179,7 @@ static void on_counted(void *context, const struct answer *answer)
 }
 
 /* True once `front` and `length` are the whole queue, with no transfer under way. */
-static bool count_queue(struct queue *queue, struct read *read)
+static bool count_queue(struct rabbit_queue *queue, struct read *read)
 {
     if (read->stage == STAGE_NEW) {
         if (queue->sent < read->asked || queue->unconfirmed || queue->gets)
@@ -200,13 +201,13 @@ static bool count_queue(struct queue *queue, struct read *read)
 }
 
 /* Transfers that were asked for later may have passed while earlier reads were being done. */
-static size_t length_for(const struct queue *queue, const struct read *read)
+static size_t length_for(const struct rabbit_queue *queue, const struct read *read)
 {
     int64_t later = (int64_t)(queue->sent - read->asked - read->voided);
     return (size_t)MAX(queue->length + (int64_t)queue->front_count - later, 0);
 }
 
-static bool peek(struct queue *queue, struct read *read)
+static bool peek(struct rabbit_queue *queue, struct read *read)
 {
     if (!count_queue(queue, read))
         return false;
@@ -221,7 +222,7 @@ static bool peek(struct queue *queue, struct read *read)
     return true;
 }
 
-static bool read_all(struct queue *queue, struct read *read)
+static bool read_all(struct rabbit_queue *queue, struct read *read)
 {
     if (read->stage != STAGE_TAKING) {
         if (!count_queue(queue, read))
@@ -247,14 +248,14 @@ static bool read_all(struct queue *queue, struct read *read)
 
 static void on_bound(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     queue->bound = seen_in(queue, answer) != NULL;
     set_stage(queue, STAGE_ANSWERED);
 }
 
 static void on_probed(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     struct read *read = STAILQ_FIRST(&queue->reads);
     const amqp_queue_declare_ok_t *seen = seen_in(queue, answer);
     read->count = seen ? seen->message_count : 0;
@@ -267,7 +268,7 @@ static void on_probed(void *context, const struct answer *answer)
 
 static void on_deleted(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     seen_in(queue, answer);
     queue->bound = false;
     set_stage(queue, STAGE_ANSWERED);
@@ -277,7 +278,7 @@ static void on_deleted(void *context, const struct answer *answer)
  * publish here, so it cannot fill meanwhile. */
 static void on_inspected(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     const amqp_queue_declare_ok_t *seen = seen_in(queue, answer);
     bool untouched = queue->asked == STAILQ_FIRST(&queue->reads)->asked;
     amqp_queue_delete_t request = { .queue = amqp_text(queue->name) };
@@ -287,7 +288,7 @@ static void on_inspected(void *context, const struct answer *answer)
         set_stage(queue, STAGE_ANSWERED);
 }
 
-static bool look_at_host_queue(struct queue *queue, struct read *read)
+static bool look_at_host_queue(struct rabbit_queue *queue, struct read *read)
 {
     bool probes = read->kind == READ_PROBE;
     if (read->stage == STAGE_NEW && rabbit_has_landed(queue, read->asked) &&
@@ -304,9 +305,9 @@ static bool look_at_host_queue(struct queue *queue, struct read *read)
     return true;
 }
 
-void rabbit_do_reads(struct queue *queue)
+void rabbit_do_reads(struct rabbit_queue *queue)
 {
-    static bool (*const steps[])(struct queue *, struct read *) = {
+    static bool (*const steps[])(struct rabbit_queue *, struct read *) = {
         [READ_HEAD] = move_head,
         [READ_PEEK] = peek,
         [READ_ALL] = read_all,
@@ -322,7 +323,7 @@ void rabbit_do_reads(struct queue *queue)
     }
 }
 
-void rabbit_free_reads(struct queue *queue)
+void rabbit_free_reads(struct rabbit_queue *queue)
 {
     struct read *next;
     for (struct read *read = STAILQ_FIRST(&queue->reads); read; read = next) {

@@ -12,7 +12,7 @@ enum {
     LONGEST_PAUSE_MS = 16000,
 };
 
-static void set_consumed(struct queue *queue, bool wanted)
+static void set_consumed(struct rabbit_queue *queue, bool wanted)
 {
     if (queue->consumed == wanted)
         return;
@@ -40,7 +40,7 @@ static bool is_swept(const struct family *family)
 
 static void on_original_bound(void *context, const struct answer *answer)
 {
-    struct queue *original = context;
+    struct rabbit_queue *original = context;
     struct family *family = original->family;
     if (answer->refusal == AMQP_ACCESS_REFUSED) {
         rabbit_give_up(family->rabbit->requests, answer);
@@ -60,7 +60,7 @@ static void on_original_bound(void *context, const struct answer *answer)
  * Binding it shows whether it exists. */
 void rabbit_find_original(struct family *family)
 {
-    struct queue *original = rabbit_member(family, PLACE_ORIGINAL, 0);
+    struct rabbit_queue *original = rabbit_member(family, PLACE_ORIGINAL, 0);
     if (original->presence != QUEUE_UNKNOWN)
         return;
     original->presence = QUEUE_ASKED_FOR;
@@ -71,7 +71,7 @@ void rabbit_find_original(struct family *family)
 
 void rabbit_tend_original(struct family *family, int64_t now_ms)
 {
-    struct queue *original = rabbit_member(family, PLACE_ORIGINAL, 0);
+    struct rabbit_queue *original = rabbit_member(family, PLACE_ORIGINAL, 0);
     if (original->presence == QUEUE_THERE)
         return;
     if (original->unsent) {
@@ -88,7 +88,7 @@ void rabbit_tend_original(struct family *family, int64_t now_ms)
 /* An original may have been deleted while we were not consuming, so it is looked for afresh. */
 static void follow_sweeping(struct family *family)
 {
-    struct queue *original = rabbit_member(family, PLACE_ORIGINAL, 0);
+    struct rabbit_queue *original = rabbit_member(family, PLACE_ORIGINAL, 0);
     if (!is_swept(family))
         set_consumed(original, false);
     else if (!original->consumed && original->presence == QUEUE_THERE)
@@ -126,13 +126,13 @@ static void on_sought(void *context, const struct answer *answer);
 
 static void seek(struct family *family, enum place_kind kind, unsigned slot)
 {
-    struct queue *queue = rabbit_member(family, kind, slot);
+    struct rabbit_queue *queue = rabbit_member(family, kind, slot);
     rabbit_look(family->rabbit, queue->name, on_sought, queue);
 }
 
 static void on_sought(void *context, const struct answer *answer)
 {
-    struct queue *queue = context;
+    struct rabbit_queue *queue = context;
     struct family *family = queue->family;
     bool is_hold = queue->place.kind == PLACE_HOLD;
     unsigned *count = is_hold ? &family->hold_count : &family->tier_count;
@@ -157,7 +157,7 @@ void rabbit_watch(struct broker *broker, const char *name)
 {
     struct rabbit *rabbit = (struct rabbit *)broker;
     struct family *family = rabbit_family(rabbit, name);
-    struct queue *inbox = rabbit_member(family, PLACE_INBOX, 0);
+    struct rabbit_queue *inbox = rabbit_member(family, PLACE_INBOX, 0);
     rabbit_ensure(inbox);
     rabbit_bind(rabbit, inbox->name, EXCHANGE_RESCUE, name, NULL, NULL);
     seek(family, PLACE_HOLD, 0);
@@ -166,7 +166,7 @@ void rabbit_watch(struct broker *broker, const char *name)
 static void on_delivered(void *context, const char *consumer, struct parcel *parcel)
 {
     struct rabbit *rabbit = context;
-    struct queue *queue = map_get(&rabbit->queues, consumer);
+    struct rabbit_queue *queue = map_get(&rabbit->queues, consumer);
     if (!queue) {
         free(parcel);
         rabbit_link_fail(rabbit->links[LINK_INTAKE], "delivered to a consumer that is not ours");
@@ -179,7 +179,7 @@ static void on_delivered(void *context, const char *consumer, struct parcel *par
 static void on_cancelled(void *context, const char *consumer)
 {
     struct rabbit *rabbit = context;
-    struct queue *queue = map_get(&rabbit->queues, consumer);
+    struct rabbit_queue *queue = map_get(&rabbit->queues, consumer);
     if (!queue || queue->place.kind != PLACE_ORIGINAL) {
         rabbit_link_fail(rabbit->links[LINK_INTAKE], "has lost the queue \"%s\"", consumer);
         return;

@@ -8,7 +8,7 @@
 struct transfer {
     TAILQ_ENTRY(transfer) in_queue;
     TAILQ_ENTRY(transfer) in_flight;
-    struct queue *to;
+    struct rabbit_queue *to;
     uint64_t index;  /* among those to its queue */
     uint64_t number; /* among our publishes */
     bool awaits_ledger;
@@ -38,7 +38,7 @@ struct transfer *rabbit_transfer(struct rabbit *rabbit, const struct move *move)
     struct place to = move->to;
     if (to.kind == PLACE_DELAY)
         to.slot = topology_tier(move->due_ms - clock_now_ms());
-    struct queue *queue = rabbit_queue(rabbit, &to);
+    struct rabbit_queue *queue = rabbit_queue(rabbit, &to);
 
     struct transfer *transfer =
         xmalloc(sizeof *transfer + move->ticket.len + move->headers_json.len);
@@ -78,7 +78,7 @@ static void finish(struct transfer *transfer)
 
 static void publish(struct rabbit *rabbit, struct transfer *transfer)
 {
-    struct queue *queue = transfer->to;
+    struct rabbit_queue *queue = transfer->to;
     struct link *link = rabbit->links[LINK_PUBLISH];
     struct parcel *parcel = transfer->delivery->parcel;
     bool dispatch = queue->place.kind == PLACE_HOST;
@@ -107,7 +107,7 @@ static void publish(struct rabbit *rabbit, struct transfer *transfer)
     transfer->delivery->parcel = NULL;
 }
 
-void rabbit_send_transfers(struct queue *queue)
+void rabbit_send_transfers(struct rabbit_queue *queue)
 {
     struct transfer *transfer;
     while ((transfer = queue->unsent) && rabbit_ensure(queue) && !transfer->awaits_ledger &&
@@ -123,7 +123,7 @@ void rabbit_send_transfers(struct queue *queue)
     }
 }
 
-bool rabbit_has_landed(const struct queue *queue, uint64_t first_so_many)
+bool rabbit_has_landed(const struct rabbit_queue *queue, uint64_t first_so_many)
 {
     const struct transfer *oldest = TAILQ_FIRST(&queue->transfers);
     return !oldest || oldest->index >= first_so_many;
@@ -138,7 +138,7 @@ static void on_confirmed(void *context, uint64_t number, bool and_earlier)
         next = TAILQ_NEXT(transfer, in_flight);
         if (!and_earlier && transfer->number != number)
             continue;
-        struct queue *queue = transfer->to;
+        struct rabbit_queue *queue = transfer->to;
         queue->unconfirmed--;
         queue->landed++;
         queue->length++;
@@ -156,7 +156,7 @@ void rabbit_open_moves(struct rabbit *rabbit)
                NULL);
 }
 
-void rabbit_free_transfers(struct queue *queue)
+void rabbit_free_transfers(struct rabbit_queue *queue)
 {
     struct transfer *next;
     for (struct transfer *transfer = TAILQ_FIRST(&queue->transfers); transfer; transfer = next) {

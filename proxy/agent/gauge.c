@@ -1,4 +1,4 @@
-#include "proxy/agent/machine.h"
+#include "proxy/agent/gauge.h"
 
 #include <glob.h>
 #include <stdio.h>
@@ -19,7 +19,7 @@ struct level {
     int64_t limit_bytes; /* 0: none */
 };
 
-struct machine {
+struct gauge {
     struct buf scratch;
     const char *limit_file;
     const char *usage_file;
@@ -29,11 +29,11 @@ struct machine {
 };
 
 /* NULL if it is not mounted here. */
-static char *own_cgroup(struct machine *machine, const char *controller)
+static char *own_cgroup(struct gauge *gauge, const char *controller)
 {
     struct buf cgroups = { 0 }, dir = { 0 };
     file_read(&cgroups, "/proc/self/cgroup");
-    struct span mounts = file_read(&machine->scratch, "/proc/self/mountinfo");
+    struct span mounts = file_read(&gauge->scratch, "/proc/self/mountinfo");
     while (mounts.len &&
            !kernel_cgroup_dir(buf_span(&cgroups), span_cut(&mounts, '\n'), controller, &dir))
         continue;
@@ -42,14 +42,14 @@ static char *own_cgroup(struct machine *machine, const char *controller)
 }
 
 /* In v2 a cgroup may lack the controller that one above it has. */
-static void add_levels(struct machine *machine, char *dir)
+static void add_levels(struct gauge *gauge, char *dir)
 {
     bool is_v1 = file_exists(dir, "memory.limit_in_bytes");
-    machine->limit_file = is_v1 ? "memory.limit_in_bytes" : "memory.max";
-    machine->usage_file = is_v1 ? "memory.usage_in_bytes" : "memory.current";
-    while (machine->level_count < MAX_LEVELS && file_exists(dir, "cgroup.procs")) {
-        if (file_exists(dir, machine->limit_file))
-            machine->levels[machine->level_count++].dir = xstrdup(dir);
+    gauge->limit_file = is_v1 ? "memory.limit_in_bytes" : "memory.max";
+    gauge->usage_file = is_v1 ? "memory.usage_in_bytes" : "memory.current";
+    while (gauge->level_count < MAX_LEVELS && file_exists(dir, "cgroup.procs")) {
+        if (file_exists(dir, gauge->limit_file))
+            gauge->levels[gauge->level_count++].dir = xstrdup(dir);
         char *slash = strrchr(dir, '/');
         if (!slash)
             break;
@@ -57,73 +57,73 @@ static void add_levels(struct machine *machine, char *dir)
     }
 }
 
-struct machine *machine_open(const char *memory_cgroup, struct error *err)
+struct gauge *gauge_open(const char *memory_cgroup, struct error *err)
 {
-    struct machine *machine = xcalloc(1, sizeof *machine);
-    char *dir = memory_cgroup ? realpath(memory_cgroup, NULL) : own_cgroup(machine, "memory");
+    struct gauge *gauge = xcalloc(1, sizeof *gauge);
+    char *dir = memory_cgroup ? realpath(memory_cgroup, NULL) : own_cgroup(gauge, "memory");
     if (dir)
-        add_levels(machine, dir);
+        add_levels(gauge, dir);
     free(dir);
 
     int64_t bytes;
-    if (memory_cgroup && !machine->level_count)
+    if (memory_cgroup && !gauge->level_count)
         error_set(err,
                   "--memory-cgroup: %s is not a memory cgroup; name a directory that has "
                   "memory.max or memory.limit_in_bytes",
                   memory_cgroup);
-    else if (!kernel_field(file_read(&machine->scratch, "/proc/meminfo"), "MemAvailable:", &bytes))
+    else if (!kernel_field(file_read(&gauge->scratch, "/proc/meminfo"), "MemAvailable:", &bytes))
         error_set(err, "cannot read MemAvailable in /proc/meminfo; mount /proc in full");
     else
-        return machine;
-    machine_close(machine);
+        return gauge;
+    gauge_close(gauge);
     return NULL;
 }
 
-void machine_close(struct machine *machine)
+void gauge_close(struct gauge *gauge)
 {
-    if (!machine)
+    if (!gauge)
         return;
-    for (size_t i = 0; i < machine->level_count; i++)
-        free(machine->levels[i].dir);
-    buf_free(&machine->scratch);
-    free(machine);
+    for (size_t i = 0; i < gauge->level_count; i++)
+        free(gauge->levels[i].dir);
+    buf_free(&gauge->scratch);
+    free(gauge);
 }
 
-static int64_t read_number(struct machine *machine, const char *dir, const char *name)
+static int64_t read_number(struct gauge *gauge, const char *dir, const char *name)
 {
     int64_t number;
-    return kernel_number(file_read(&machine->scratch, "%s/%s", dir, name), &number) ? number : 0;
+    return kernel_number(file_read(&gauge->scratch, "%s/%s", dir, name), &number) ? number : 0;
 }
 
 /* The kernel, too, works out its averages of pressure only every two seconds. */
-static void read_slow_figures(struct machine *machine, struct host_memory *memory)
+static void read_slow_figures(struct gauge *gauge, struct host_memory *memory)
 {
-    struct buf *scratch = &machine->scratch;
+    struct buf *scratch = &gauge->scratch;
     memory->pressure_millis = kernel_pressure(file_read(scratch, "/proc/pressure/memory"));
-    for (size_t i = machine->level_count; i--;) {
-        struct level *level = &machine->levels[i];
-        level->limit_bytes = read_number(machine, level->dir, machine->limit_file);
+    for (size_t i = gauge->level_count; i--;) {
+        struct level *level = &gauge->levels[i];
+        level->limit_bytes = read_number(gauge, level->dir, gauge->limit_file);
         if (level->limit_bytes && file_read(scratch, "%s/memory.pressure", level->dir).len)
             memory->pressure_millis = kernel_pressure(buf_span(scratch));
     }
 }
 
-void machine_read_memory(struct machine *machine, int64_t now_ms, struct host_memory *memory)
+void gauge_read_memory(struct gauge *gauge, int64_t now_ms, struct host_memory *memory)
 {
-    if (!machine->limits_read_ms || now_ms - machine->limits_read_ms >= LIMITS_EVERY_MS) {
-        machine->limits_read_ms = now_ms;
-        read_slow_figures(machine, memory);
+    if (!gauge->limits_read_ms || now_ms - gauge->limits_read_ms >= LIMITS_EVERY_MS) {
+        gauge->limits_read_ms = now_ms;
+        read_slow_figures(gauge, memory);
     }
-    struct span meminfo = file_read(&machine->scratch, "/proc/meminfo");
+    struct span meminfo = file_read(&gauge->scratch, "/proc/meminfo");
     kernel_field(meminfo, "MemTotal:", &memory->capacity_bytes);
     kernel_field(meminfo, "MemAvailable:", &memory->available_bytes);
 
-    for (size_t i = 0; i < machine->level_count; i++) {
-        const struct level *level = &machine->levels[i];
+    for (size_t i = 0; i < gauge->level_count; i++) {
+        const struct level *level = &gauge->levels[i];
         if (!level->limit_bytes)
             continue;
-        int64_t usage_bytes = read_number(machine, level->dir, machine->usage_file);
-        struct span stat = file_read(&machine->scratch, "%s/memory.stat", level->dir);
+        int64_t usage_bytes = read_number(gauge, level->dir, gauge->usage_file);
+        struct span stat = file_read(&gauge->scratch, "%s/memory.stat", level->dir);
         int64_t left_bytes = kernel_cgroup_available(level->limit_bytes, usage_bytes, stat);
         memory->capacity_bytes = MIN(memory->capacity_bytes, level->limit_bytes);
         memory->available_bytes = MIN(memory->available_bytes, left_bytes);
@@ -131,10 +131,10 @@ void machine_read_memory(struct machine *machine, int64_t now_ms, struct host_me
 }
 
 /* A physical core is named by the lowest of its hardware threads. */
-static unsigned core_of(struct machine *machine, unsigned cpu)
+static unsigned core_of(struct gauge *gauge, unsigned cpu)
 {
     struct span siblings = file_read(
-        &machine->scratch, "/sys/devices/system/cpu/cpu%u/topology/thread_siblings_list", cpu);
+        &gauge->scratch, "/sys/devices/system/cpu/cpu%u/topology/thread_siblings_list", cpu);
     unsigned long first = siblings.len ? strtoul(siblings.data, NULL, 10) : cpu;
     return (unsigned)MIN(first, cpu);
 }
@@ -152,41 +152,41 @@ static unsigned node_of(unsigned cpu)
 }
 
 /* What `count` CPUs come to under this process's own quota. */
-static int64_t usable_cpu_millis(struct machine *machine, int64_t count)
+static int64_t usable_cpu_millis(struct gauge *gauge, int64_t count)
 {
-    char *dir = own_cgroup(machine, "cpu");
+    char *dir = own_cgroup(gauge, "cpu");
     if (!dir)
         return count * 1000;
-    int64_t millis = kernel_cpu_quota(file_read(&machine->scratch, "%s/cpu.max", dir));
-    int64_t period_us = read_number(machine, dir, "cpu.cfs_period_us");
+    int64_t millis = kernel_cpu_quota(file_read(&gauge->scratch, "%s/cpu.max", dir));
+    int64_t period_us = read_number(gauge, dir, "cpu.cfs_period_us");
     if (period_us)
-        millis = read_number(machine, dir, "cpu.cfs_quota_us") * 1000 / period_us;
+        millis = read_number(gauge, dir, "cpu.cfs_quota_us") * 1000 / period_us;
     free(dir);
     return millis ? MIN(millis, count * 1000) : count * 1000;
 }
 
-void machine_read_cpus(struct machine *machine, const struct cores *offered, struct report *report)
+void gauge_read_cpus(struct gauge *gauge, const struct cores *offered, struct report *report)
 {
     for (unsigned cpu = 0; cpu < MAX_CORES; cpu++)
         if (cores_has(offered, cpu))
             *ARRAY_PUSH(report->cpus, report->cpu_count) =
-                (struct host_cpu){ cpu, core_of(machine, cpu), node_of(cpu) };
+                (struct host_cpu){ cpu, core_of(gauge, cpu), node_of(cpu) };
     report->topology_digest = topology_digest(report->cpus, report->cpu_count);
-    report->cpu_millis = usable_cpu_millis(machine, (int64_t)report->cpu_count);
+    report->cpu_millis = usable_cpu_millis(gauge, (int64_t)report->cpu_count);
 }
 
-bool machine_capacity(struct capacity *capacity)
+bool gauge_capacity(struct capacity *capacity)
 {
     struct error ignored;
-    struct machine *machine = machine_open(NULL, &ignored);
-    if (!machine)
+    struct gauge *gauge = gauge_open(NULL, &ignored);
+    if (!gauge)
         return false;
     struct host_memory memory = { 0 };
-    machine_read_memory(machine, 0, &memory);
+    gauge_read_memory(gauge, 0, &memory);
     *capacity = (struct capacity){
         .memory_bytes = memory.capacity_bytes,
-        .cpu_millis = usable_cpu_millis(machine, sysconf(_SC_NPROCESSORS_ONLN)),
+        .cpu_millis = usable_cpu_millis(gauge, sysconf(_SC_NPROCESSORS_ONLN)),
     };
-    machine_close(machine);
+    gauge_close(gauge);
     return true;
 }

@@ -1,4 +1,4 @@
-#include "lib/lease/record.h"
+#include "lib/lease/lease_record.h"
 
 #include "lib/base/fields.h"
 #include "lib/base/json.h"

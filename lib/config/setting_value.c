@@ -1,4 +1,4 @@
-#include "lib/config/value.h"
+#include "lib/config/setting_value.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@ static void *field_of(const struct setting *setting, const void *object)
     return (char *)object + setting->at;
 }
 
-const int64_t *value_number(const struct setting *setting, const void *object)
+const int64_t *setting_value_number(const struct setting *setting, const void *object)
 {
     return setting->type <= SETTING_COUNT ? field_of(setting, object) : NULL;
 }
@@ -181,8 +181,8 @@ static bool parse_request(const char *key, struct span text, struct rule *rule, 
     return request_set(&rule->request, field, text, BARE_IS_ERROR, err);
 }
 
-bool value_parse(const struct setting *setting, const char *text, const char *file, void *object,
-                 struct error *err)
+bool setting_value_parse(const struct setting *setting, const char *text, const char *file,
+                         void *object, struct error *err)
 {
     void *field = field_of(setting, object);
     struct span span = span_of(text);
@@ -218,7 +218,7 @@ bool value_parse(const struct setting *setting, const char *text, const char *fi
     }
 }
 
-void value_free(const struct setting *setting, void *object)
+void setting_value_free(const struct setting *setting, void *object)
 {
     void *field = field_of(setting, object);
     if (setting->type == SETTING_TEXT || setting->type == SETTING_PATH)
@@ -248,10 +248,10 @@ static void describe_steps(const struct config *config, struct buf *out)
         buf_printf(out, "%s%d", i ? ", " : "", config->priority_steps[i]);
 }
 
-void value_describe(const struct setting *setting, const void *object, struct buf *out)
+void setting_value_describe(const struct setting *setting, const void *object, struct buf *out)
 {
     const void *field = field_of(setting, object);
-    const int64_t *number = value_number(setting, object);
+    const int64_t *number = setting_value_number(setting, object);
     enum setting_type type = setting->type;
     if (number && (*number || setting->fallback))
         buf_add_text(out, number_text(setting, *number).text);
@@ -273,16 +273,16 @@ void value_describe(const struct setting *setting, const void *object, struct bu
         describe_steps(object, out);
 }
 
-bool value_equals(const struct setting *setting, const void *a, const void *b)
+bool setting_value_equals(const struct setting *setting, const void *a, const void *b)
 {
-    if (value_number(setting, a))
-        return *value_number(setting, a) == *value_number(setting, b);
+    if (setting_value_number(setting, a))
+        return *setting_value_number(setting, a) == *setting_value_number(setting, b);
     if (setting->type == SETTING_URL)
         return url_equals(field_of(setting, a), field_of(setting, b));
     struct buf first = { 0 };
     struct buf second = { 0 };
-    value_describe(setting, a, &first);
-    value_describe(setting, b, &second);
+    setting_value_describe(setting, a, &first);
+    setting_value_describe(setting, b, &second);
     bool same = span_equals(buf_span(&first), buf_span(&second));
     buf_free(&first);
     buf_free(&second);

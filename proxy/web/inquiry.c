@@ -10,23 +10,23 @@ enum {
 
 static void on_answer(void *context, const json_t *answers, const char *why)
 {
-    struct lookup *lookup = context;
+    struct inquiry *inquiry = context;
     const json_t *answer = json_array_get(answers, 0);
-    lookup->ask = NULL;
+    inquiry->ask = NULL;
     if (answer)
-        feed_deliver_json(&lookup->feed, json_object_get(answer, "error") ? HTTP_NOTFOUND : HTTP_OK,
-                          answer);
+        feed_deliver_json(&inquiry->feed,
+                          json_object_get(answer, "error") ? HTTP_NOTFOUND : HTTP_OK, answer);
     else
-        feed_deliver_failure(&lookup->feed, why);
+        feed_deliver_failure(&inquiry->feed, why);
 }
 
 static bool ask_leader(struct feed *feed)
 {
     struct web *web = feed->context;
-    struct lookup *lookup = (struct lookup *)feed;
-    json_t *question = json_pack("{s:s, s:s}", "ask", "why", "id", lookup->id);
-    lookup->ask =
-        ask_start(web->loop, web->redis, &web->names, ASK_LEADER, question, on_answer, lookup);
+    struct inquiry *inquiry = (struct inquiry *)feed;
+    json_t *question = json_pack("{s:s, s:s}", "ask", "why", "id", inquiry->id);
+    inquiry->ask =
+        ask_start(web->loop, web->redis, &web->names, ASK_LEADER, question, on_answer, inquiry);
     return true;
 }
 
@@ -45,27 +45,27 @@ static bool read_id(struct evhttp_request *request, char id[NAME_SIZE])
     return good;
 }
 
-void lookup_serve(struct web *web, struct evhttp_request *request)
+void inquiry_serve(struct web *web, struct evhttp_request *request)
 {
-    struct lookup *lookup = web->lookups;
-    while (lookup < web->lookups + MAX_LOOKUPS && lookup->ask)
-        lookup++;
-    if (lookup == web->lookups + MAX_LOOKUPS) {
+    struct inquiry *inquiry = web->inquiries;
+    while (inquiry < web->inquiries + MAX_INQUIRIES && inquiry->ask)
+        inquiry++;
+    if (inquiry == web->inquiries + MAX_INQUIRIES) {
         server_answer(request, STATUS_TOO_MANY, TYPE_JSON,
                       span_of("{\"error\":\"too many look-ups at once; try again\"}"));
-    } else if (!read_id(request, lookup->id)) {
+    } else if (!read_id(request, inquiry->id)) {
         server_answer(request, HTTP_BADREQUEST, TYPE_JSON,
                       span_of("{\"error\":\"give a task id of 1 to 255 bytes, as ?id=\"}"));
     } else {
-        lookup->feed.fetch = ask_leader;
-        lookup->feed.context = web;
-        feed_serve(&lookup->feed, request);
+        inquiry->feed.fetch = ask_leader;
+        inquiry->feed.context = web;
+        feed_serve(&inquiry->feed, request);
     }
 }
 
-void lookup_close(struct lookup *lookup)
+void inquiry_close(struct inquiry *inquiry)
 {
-    if (lookup->ask)
-        ask_abandon(lookup->ask);
-    feed_close(&lookup->feed);
+    if (inquiry->ask)
+        ask_abandon(inquiry->ask);
+    feed_close(&inquiry->feed);
 }
