@@ -49,7 +49,7 @@ class Judge:
 
     def _break_near(self, step, in_pool):
         """The fault that can have cost a worker what was on its way to it, or to its pool."""
-        reach = step.time + SLACK
+        reach, breaks = step.time + SLACK, []
         for fault in self._faults:
             if fault.target not in self._paths.get(step.worker, ()):
                 continue
@@ -58,8 +58,8 @@ class Judge:
             if fault.verb in DELAYS:
                 reach = max(reach, fault.end + SLACK)
             elif fault.target == step.worker if in_pool else "child" not in fault.verb:
-                return fault
-        return None
+                breaks.append(fault)
+        return min(breaks, key=lambda fault: abs(fault.start - step.time), default=None)
 
     def _explain_loss(self, attempt, name):
         """Return the reason and the fault; the fault is None if there is no excuse."""
