@@ -128,32 +128,21 @@ bool envelope_read_letter(struct span message, struct letter *letter, struct buf
     return good;
 }
 
-/* `body` is handed over. `ticket` and `body_encoding` are left out if NULL. */
-static void write_envelope(json_t *body, const char *body_encoding, const char *content_type,
-                           const char *ticket, const char *exchange, struct buf *out)
-{
-    bool is_text = text_equals(content_type, serializer_content_type(SERIALIZER_JSON));
-    json_t *headers = json_pack("{s:i, s:i, s:s*}", "clock", 1, "expires", 0, "ticket", ticket);
-    json_t *route = json_pack("{s:s, s:s}", "exchange", exchange, "routing_key", "");
-    json_t *properties = json_pack("{s:o, s:s, s:s*}", "delivery_info", route, "delivery_tag",
-                                   "headroom", "body_encoding", body_encoding);
-    json_t *envelope = json_pack("{s:o, s:s, s:s, s:o, s:o}", "body", body, "content-type",
-                                 content_type, "content-encoding", is_text ? "utf-8" : "binary",
-                                 "headers", headers, "properties", properties);
-    payload_encode(SERIALIZER_JSON, envelope, out);
-    json_decref(envelope);
-}
-
 void envelope_write_letter(const struct letter *letter, const char *exchange, struct buf *out)
 {
+    bool is_text = text_equals(letter->content_type, serializer_content_type(SERIALIZER_JSON));
     struct buf body = { 0 };
     base64_encode(letter->body, &body);
-    write_envelope(json_string(buf_text(&body)), "base64", letter->content_type,
-                   letter->ticket[0] ? letter->ticket : NULL, exchange, out);
+    json_t *headers = json_pack("{si si ss*}", "clock", 1, "expires", 0, "ticket",
+                                letter->ticket[0] ? letter->ticket : NULL);
+    json_t *route = json_pack("{ss ss}", "exchange", exchange, "routing_key", "");
+    json_t *properties = json_pack("{so ss ss}", "delivery_info", route, "delivery_tag", "headroom",
+                                   "body_encoding", "base64");
+    json_t *envelope =
+        json_pack("{ss ss ss so so}", "body", buf_text(&body), "content-type", letter->content_type,
+                  "content-encoding", is_text ? "utf-8" : "binary", "headers", headers,
+                  "properties", properties);
+    payload_encode(SERIALIZER_JSON, envelope, out);
+    json_decref(envelope);
     buf_free(&body);
-}
-
-void envelope_write_data(const json_t *request, const char *exchange, struct buf *out)
-{
-    write_envelope(json_deep_copy(request), NULL, "application/data", NULL, exchange, out);
 }

@@ -22,7 +22,3 @@ bool envelope_read_letter(struct span message, struct letter *letter, struct buf
 
 /* Wrap a control request, with every property whose absence would end a worker. */
 void envelope_write_letter(const struct letter *letter, const char *exchange, struct buf *out);
-
-/* Wrap a control request in no serializer: as part of the envelope, typed application/data, which
- * kombu hands over as it is. Every worker reads that, whatever its accept_content. */
-void envelope_write_data(const json_t *request, const char *exchange, struct buf *out);

@@ -5,17 +5,18 @@
 
 #include "proxy/cli/command.h"
 
-/* Each is defined in the file of its name. */
-// clang-format off
-#define COMMANDS(X) \
-    X(run) X(agent) X(check) X(status) X(tasks) X(why) X(sizes) X(reload) X(drain) X(undrain) \
-    X(reserve) X(unreserve) X(retry) X(drop) X(forget) X(bypass) X(simulate)
-// clang-format on
+extern const struct command run_command, agent_command, check_command, status_command,
+    tasks_command, why_command, sizes_command, reload_command, drain_command, undrain_command,
+    reserve_command, unreserve_command, retry_command, drop_command, forget_command, bypass_command,
+    simulate_command;
 
-#define DECLARE(name) extern const struct command name##_command __attribute__((weak));
-#define ADDRESS(name) &name##_command,
-COMMANDS(DECLARE)
-static const struct command *const commands[] = { COMMANDS(ADDRESS) NULL };
+/* In the order of --help. */
+static const struct command *const commands[] = {
+    &run_command,     &agent_command,     &check_command,  &status_command, &tasks_command,
+    &why_command,     &sizes_command,     &reload_command, &drain_command,  &undrain_command,
+    &reserve_command, &unreserve_command, &retry_command,  &drop_command,   &forget_command,
+    &bypass_command,  &simulate_command,
+};
 
 enum {
     OPTION_JSON = 256,
@@ -27,8 +28,8 @@ static void print_overview(FILE *stream)
     (void)fputs("headroom holds each Celery task until it fits on a host.\n\n"
                 "Usage: headroom COMMAND [-c FILE] [OPTIONS]\n\n",
                 stream);
-    for (const struct command *const *command = commands; *command; command++)
-        (void)fprintf(stream, "  %-10s %s\n", (*command)->name, (*command)->summary);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        (void)fprintf(stream, "  %-10s %s\n", commands[i]->name, commands[i]->summary);
     (void)fputs("\nSee also: headroom COMMAND --help, headroom --version, man headroom\n", stream);
 }
 
@@ -121,9 +122,9 @@ int main(int argc, char **argv)
         puts("headroom " HEADROOM_VERSION);
         return EXIT_SUCCESS;
     }
-    for (const struct command *const *command = commands; command < commands + COUNT_OF(commands); command++)
-        if (*command && text_equals((*command)->name, name))
-            return run(*command, argc, argv);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (text_equals(commands[i]->name, name))
+            return run(commands[i], argc, argv);
     cli_fail("\"%s\" is not a command; headroom --help lists them", name);
     return EXIT_USAGE;
 }

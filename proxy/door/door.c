@@ -25,31 +25,6 @@ struct door {
     void *drained_context;
 };
 
-static void ignore_queue(void *context, const char *queue)
-{
-    (void)context, (void)queue;
-}
-
-static void ignore_refused(void *context, const struct task *task, const char *why)
-{
-    (void)context, (void)task, (void)why;
-}
-
-static void ignore_relayed(void *context, const struct task *task)
-{
-    (void)context, (void)task;
-}
-
-static struct door_hooks complete_hooks(const struct door_hooks *hooks)
-{
-    return (struct door_hooks){
-        .diverted = hooks->diverted ? hooks->diverted : ignore_queue,
-        .purged = hooks->purged ? hooks->purged : ignore_queue,
-        .refused = hooks->refused ? hooks->refused : ignore_refused,
-        .relayed = hooks->relayed ? hooks->relayed : ignore_relayed,
-    };
-}
-
 /* Raise the limit on open files as far as is allowed, and return it. */
 static rlim_t raise_descriptor_limit(void)
 {
@@ -153,7 +128,7 @@ struct door *door_open(struct loop *loop, const struct config *config,
 {
     struct door *door = xmalloc(sizeof *door);
     *door = (struct door){
-        .relays.settings = { loop, config, false, complete_hooks(hooks), context },
+        .relays.settings = { loop, config, false, *hooks, context },
         .relays.protocol = config_is_amqp(config) ? &amqp_door_protocol : &redis_door_protocol,
         .relays.dialer = dialer_new(loop, &config->broker, err),
         .drain_tick = timer_new(loop, on_drain_tick, door),

@@ -24,7 +24,7 @@ struct door_settings {
     struct loop *loop;
     const struct config *config;
     bool bypass;
-    struct door_hooks hooks; /* none is NULL */
+    struct door_hooks hooks;
     void *hook_context;
 };
 

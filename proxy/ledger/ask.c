@@ -101,7 +101,7 @@ struct ask *ask_start(struct loop *loop, struct redis *redis, const struct confi
         .redis = redis,
         .timer = timer_new(loop, step, ask),
         .whom = whom,
-        .question = question ? json_dumps(question, JSON_COMPACT) : xstrdup("{}"),
+        .question = json_dumps(question, JSON_COMPACT),
         .channel = ledger_channel(config, "notices"),
         .answers_key = answers_key(config, question),
         .began_ms = clock_now_ms(),

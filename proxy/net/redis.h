@@ -25,7 +25,7 @@ struct redis_handlers {
     void (*message)(void *context, struct span channel, struct span payload);
 };
 
-/* `url` and `handlers` are copied. NULL if the URL's TLS files cannot be used. */
+/* `url` and `handlers`, if any, are copied. NULL if the URL's TLS files cannot be used. */
 struct redis *redis_open(struct loop *loop, const struct url *url,
                          const struct redis_handlers *handlers, void *context, struct error *err);
 

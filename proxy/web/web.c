@@ -23,13 +23,12 @@ static void route(struct evhttp_request *request, void *context)
 
 struct web *web_open(struct loop *loop, const struct config *config, struct error *err)
 {
-    static const struct redis_handlers no_handlers;
     struct web *web = xcalloc(1, sizeof *web);
     web->loop = loop;
     web->names.state_prefix = xstrdup(config->state_prefix);
     web->names.state.database = config->state.database;
     views_open(web);
-    web->redis = redis_open(loop, &config->state, &no_handlers, web, err);
+    web->redis = redis_open(loop, &config->state, NULL, web, err);
     if (web->redis && config_is_amqp(config))
         web->pulse = pulse_open(loop, &config->broker, err);
     if (web->redis && (web->pulse || !config_is_amqp(config)))
