@@ -18,6 +18,8 @@ enum {
     AMQP_FRAME_START_SIZE = 7, /* type, channel and length */
     AMQP_FRAME_OVERHEAD = 8,   /* those, and the end mark */
     AMQP_USUAL_FRAME_MAX = 131072,
+    /* RabbitMQ cannot split a header frame, so one that it has added to may pass frame_max. */
+    AMQP_LARGEST_FRAME = 64 << 20,
 };
 
 enum amqp_parse {

@@ -4,8 +4,6 @@
 #include "proxy/door/amqp_session.h"
 
 enum {
-    /* RabbitMQ cannot split a header frame, so one that it has added to may pass frame_max. */
-    LARGEST_BROKER_FRAME = 64 << 20,
     POOL_PAGE_SIZE = 256,
 };
 
@@ -128,7 +126,7 @@ static size_t take_frames(struct session *session, enum side from, struct span b
         struct error err;
         struct span rest = { bytes.data + used, bytes.len - used };
         enum amqp_parse result = amqp_frame_read(
-            rest, is_client ? session->frame_max : LARGEST_BROKER_FRAME, &frame, &err);
+            rest, is_client ? session->frame_max : AMQP_LARGEST_FRAME, &frame, &err);
         if (result == AMQP_PARSE_BAD && !is_client)
             error_prefix(&err, "the broker cannot be understood: ");
         if (result == AMQP_PARSE_BAD)

@@ -251,7 +251,7 @@ static void on_received(void *context, struct span bytes)
         return;
     if (relay->state == RELAY_SILENT) {
         relay->state = RELAY_DIALLING;
-        relay->dial = dial_socket(relay->relays->dialer, on_dialled, relay);
+        relay->dial = dial_start(relay->relays->dialer, on_dialled, relay);
     }
     begin(relay);
     if (end->kept.len) {

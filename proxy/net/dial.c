@@ -1,6 +1,5 @@
 #include "proxy/net/dial.h"
 
-#include <event2/bufferevent_ssl.h>
 #include <stdlib.h>
 
 #include "proxy/net/connect.h"
@@ -28,8 +27,7 @@ struct dialer {
 
 struct dial {
     struct dialer *dialer;
-    dial_socket_done *socket_done;
-    dial_done *link_done;
+    dial_done *done;
     void *context;
 
     size_t at;
@@ -99,23 +97,9 @@ void dial_cancel(struct dial *dial)
     free(dial);
 }
 
-static struct bufferevent *link_new(struct loop *loop, struct socket socket)
-{
-    if (!socket.tls)
-        return bufferevent_socket_new(loop->base, socket.fd, BEV_OPT_CLOSE_ON_FREE);
-    struct bufferevent *link = bufferevent_openssl_socket_new(
-        loop->base, socket.fd, socket.tls, BUFFEREVENT_SSL_OPEN, BEV_OPT_CLOSE_ON_FREE);
-    bufferevent_openssl_set_allow_dirty_shutdown(link, 1);
-    return link;
-}
-
 static void finish(struct dial *dial, struct socket socket)
 {
-    const char *why = socket.fd < 0 ? buf_text(&dial->why) : NULL;
-    if (dial->socket_done)
-        dial->socket_done(dial->context, socket, why);
-    else
-        dial->link_done(dial->context, why ? NULL : link_new(dial->dialer->loop, socket), why);
+    dial->done(dial->context, socket, socket.fd < 0 ? buf_text(&dial->why) : NULL);
     dial_cancel(dial);
 }
 
@@ -170,29 +154,16 @@ static void poll_master(void *context)
     }
 }
 
-static struct dial *dial_new(struct dialer *dialer, void *context)
+struct dial *dial_start(struct dialer *dialer, dial_done *done, void *context)
 {
     struct dial *dial = xmalloc(sizeof *dial);
-    *dial = (struct dial){ .dialer = dialer, .context = context, .at = dialer->first };
+    *dial =
+        (struct dial){ .dialer = dialer, .done = done, .context = context, .at = dialer->first };
     if (dialer->sentinel) {
         dial->master_poll = timer_new(dialer->loop, poll_master, dial);
         timer_after(dial->master_poll, 0);
     } else {
         start_attempt(dial);
     }
-    return dial;
-}
-
-struct dial *dial_start(struct dialer *dialer, dial_done *done, void *context)
-{
-    struct dial *dial = dial_new(dialer, context);
-    dial->link_done = done;
-    return dial;
-}
-
-struct dial *dial_socket(struct dialer *dialer, dial_socket_done *done, void *context)
-{
-    struct dial *dial = dial_new(dialer, context);
-    dial->socket_done = done;
     return dial;
 }

@@ -1,8 +1,6 @@
 /* Outgoing connections: DNS, IPv6, TLS, alternatives and Sentinel. */
 #pragma once
 
-#include <event2/bufferevent.h>
-
 #include "lib/config/url.h"
 #include "proxy/net/loop.h"
 #include "proxy/net/socket.h"
@@ -27,17 +25,13 @@ void dialer_skip(struct dialer *dialer);
 /* Append the address that was last reached. */
 void dialer_describe(const struct dialer *dialer, struct buf *out);
 
-/* `link` is connected, past any TLS handshake but not logged in, and now the callee's to free.
- * Or it is NULL, and `why` names the address, the cause and the remedy. */
-typedef void dial_done(void *context, struct bufferevent *link, const char *why);
+/* `socket` is connected, past any TLS handshake but not logged in, and now the callee's to close.
+ * Or it is NO_SOCKET, and `why` names the address, the cause and the remedy. */
+typedef void dial_done(void *context, struct socket socket, const char *why);
 
 /* Try each alternative once, starting from the last that worked. `done` is called once, within a
  * bounded time, and never before this returns. */
 struct dial *dial_start(struct dialer *dialer, dial_done *done, void *context);
-
-/* The same, for a bare socket, which is NO_SOCKET if there is a `why`. */
-typedef void dial_socket_done(void *context, struct socket socket, const char *why);
-struct dial *dial_socket(struct dialer *dialer, dial_socket_done *done, void *context);
 
 /* Only before `done`, which is then not called. */
 void dial_cancel(struct dial *dial);

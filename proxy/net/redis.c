@@ -304,7 +304,7 @@ static void on_timer(void *context)
 {
     struct redis *redis = context;
     if (redis->state == LINK_DOWN)
-        redis->dial = dial_socket(redis->dialer, on_dialled, redis);
+        redis->dial = dial_start(redis->dialer, on_dialled, redis);
     else
         tick(redis);
 }

@@ -148,7 +148,8 @@ static void on_writable(evutil_socket_t fd, short what, void *context)
         buf_truncate(backlog, left);
         stream->backlog_sent = 0;
     }
-    stream->handlers->sent(stream->context);
+    if (stream->handlers->sent)
+        stream->handlers->sent(stream->context);
 }
 
 void stream_open(struct stream *stream, struct loop *loop, struct socket socket,

@@ -11,7 +11,7 @@
 /* Called from the loop only, never from a function below. Each may close and free the stream. */
 struct stream_handlers {
     void (*received)(void *context, struct span bytes); /* borrowed until it returns */
-    void (*sent)(void *context);                        /* a backlog has shrunk */
+    void (*sent)(void *context);                        /* a backlog has shrunk; may be NULL */
     void (*ended)(void *context, const char *why);      /* nothing more comes; NULL: no fault */
 };
 

@@ -17,8 +17,6 @@ enum {
     LOGIN_BEATS = 10,
     MAX_CHANNELS = 4,
 
-    /* RabbitMQ cannot split a header frame, so one that it has added to may pass frame_max. */
-    LARGEST_FRAME = 64 << 20,
     KEPT_BUFFER_SIZE = 1 << 20,
 };
 
@@ -126,7 +124,7 @@ static void log_in(struct link *link)
 static void open_vhost(struct link *link, const amqp_connection_tune_t *tune)
 {
     /* As large as any publisher's may be: a header frame cannot be split. */
-    link->frame_max = tune->frame_max ? tune->frame_max : LARGEST_FRAME;
+    link->frame_max = tune->frame_max ? tune->frame_max : AMQP_LARGEST_FRAME;
     link->frame_max = MAX(link->frame_max, AMQP_FRAME_MIN_SIZE);
     amqp_connection_tune_ok_t reply = { MAX_CHANNELS, (uint32_t)link->frame_max, HEARTBEAT_S };
     amqp_method_write(&link->output, 0, AMQP_CONNECTION_TUNE_OK_METHOD, &reply);
@@ -191,7 +189,7 @@ static size_t take_frames(struct link *link, struct span bytes)
         struct amqp_frame frame;
         struct error err;
         struct span rest = { bytes.data + used, bytes.len - used };
-        enum amqp_parse result = amqp_frame_read(rest, LARGEST_FRAME, &frame, &err);
+        enum amqp_parse result = amqp_frame_read(rest, AMQP_LARGEST_FRAME, &frame, &err);
         if (result == AMQP_PARSE_BAD)
             rabbit_link_fail(link,
                              "does not speak AMQP 0-9-1 (%s); check the port, and whether it "
@@ -224,11 +222,6 @@ static void on_received(void *context, struct span bytes)
     rabbit_link_flush(link);
 }
 
-static void on_sent(void *context)
-{
-    (void)context;
-}
-
 static void on_ended(void *context, const char *why)
 {
     struct link *link = context;
@@ -255,7 +248,7 @@ static void on_beat(void *context)
 
 static void on_dialled(void *context, struct socket socket, const char *why)
 {
-    static const struct stream_handlers handlers = { on_received, on_sent, on_ended };
+    static const struct stream_handlers handlers = { on_received, NULL, on_ended };
     struct link *link = context;
     link->dial = NULL;
     if (!why) {
@@ -288,7 +281,7 @@ struct link *rabbit_link_open(struct loop *loop, struct dialer *dialer, const st
                            .context = context };
     init_amqp_pool(&link->pool, 4096);
     link->beat = timer_new(loop, on_beat, link);
-    link->dial = dial_socket(dialer, on_dialled, link);
+    link->dial = dial_start(dialer, on_dialled, link);
     return link;
 }
 
