@@ -130,8 +130,8 @@ bool kernel_status(struct span text, struct process_status *status)
 bool kernel_runs_python(struct span cmdline)
 {
     static const char *const signs[] = { "python", "pypy", "celery" };
-    for (size_t i = 0; i < COUNT_OF(signs) && cmdline.len; i++)
-        if (memmem(cmdline.data, cmdline.len, signs[i], strlen(signs[i])))
+    for (size_t i = 0; i < COUNT_OF(signs); i++)
+        if (span_contains(cmdline, signs[i]))
             return true;
     return false;
 }

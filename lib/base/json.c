@@ -1,6 +1,7 @@
 #include "lib/base/json.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "lib/base/text.h"
 
@@ -50,6 +51,23 @@ int64_t json_get_int(const json_t *object, const char *key)
 int64_t json_get_thousandths(const json_t *object, const char *key)
 {
     return scaled(json_object_get(object, key), 1000);
+}
+
+bool json_get_flag(const json_t *object, const char *key)
+{
+    return json_is_true(json_object_get(object, key));
+}
+
+void json_sort(json_t *array, int (*compare)(const void *, const void *))
+{
+    size_t count = json_array_size(array);
+    json_t **items = xcalloc(count, sizeof(json_t *));
+    for (size_t i = 0; i < count; i++)
+        items[i] = json_incref(json_array_get(array, i));
+    qsort(items, count, sizeof(json_t *), compare);
+    for (size_t i = 0; i < count; i++)
+        json_array_set_new(array, i, items[i]);
+    free(items);
 }
 
 char *json_take_text(json_t *value)

@@ -19,5 +19,11 @@ const char *json_get_text(const json_t *object, const char *key);
 int64_t json_get_int(const json_t *object, const char *key);
 int64_t json_get_thousandths(const json_t *object, const char *key);
 
+/* False unless it is true. */
+bool json_get_flag(const json_t *object, const char *key);
+
+/* Sort by `compare`, which gets pointers to `const json_t *`, as from qsort(). */
+void json_sort(json_t *array, int (*compare)(const void *, const void *));
+
 /* Compact text, which the caller frees. `value` is released. */
 char *json_take_text(json_t *value);

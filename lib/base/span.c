@@ -8,6 +8,11 @@ bool span_is_nocase(struct span span, const char *text)
     return span.len == strlen(text) && (!span.len || strncasecmp(span.data, text, span.len) == 0);
 }
 
+bool span_contains(struct span span, const char *part)
+{
+    return span.len > 0 && memmem(span.data, span.len, part, strlen(part));
+}
+
 bool span_skip(struct span *span, struct span prefix)
 {
     if (prefix.len == 0)

@@ -30,6 +30,7 @@ static inline bool span_is(struct span span, const char *text)
 }
 
 bool span_is_nocase(struct span span, const char *text);
+bool span_contains(struct span span, const char *part);
 
 /* If `span` starts with `prefix`, step past it and return true. */
 bool span_skip(struct span *span, struct span prefix);

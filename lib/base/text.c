@@ -33,9 +33,24 @@ void text_add_printable(struct buf *out, struct span text)
     }
 }
 
+bool text_is_printable(struct span text)
+{
+    struct buf shown = { 0 };
+    text_add_printable(&shown, text);
+    bool unchanged = shown.len == text.len;
+    buf_free(&shown);
+    return unchanged;
+}
+
 void strings_add(struct strings *list, struct span text)
 {
     *ARRAY_PUSH(list->items, list->count) = xmemdup(text.data, text.len);
+}
+
+void strings_join(const struct strings *list, struct buf *out)
+{
+    for (size_t i = 0; i < list->count; i++)
+        buf_printf(out, "%s%s", i ? ", " : "", list->items[i]);
 }
 
 bool strings_has(const struct strings *list, const char *text)

@@ -53,19 +53,15 @@ static inline size_t index_of(const char *const *names, size_t count, struct spa
     return count;
 }
 
-static bool holds(struct span text, const char *part)
-{
-    return text.len > 0 && memmem(text.data, text.len, part, strlen(part));
-}
-
 /* `exception` is Python's repr() of it. Where billiard wraps it, only the traceback tells. */
 static void read_failure(struct span exception, struct span traceback, struct celery_event *event)
 {
     static const char by_sigkill[] = "Worker exited prematurely: signal 9";
     if (span_skip(&exception, span_of("ExceptionWithTraceback(")))
-        event->killed = holds(traceback, by_sigkill) || holds(traceback, "\\nMemoryError");
+        event->killed =
+            span_contains(traceback, by_sigkill) || span_contains(traceback, "\\nMemoryError");
     else if (span_skip(&exception, span_of("WorkerLostError(")))
-        event->killed = holds(exception, by_sigkill);
+        event->killed = span_contains(exception, by_sigkill);
     else if (span_skip(&exception, span_of("NotRegistered(")))
         event->unregistered = true;
     else

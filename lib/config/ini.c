@@ -73,14 +73,11 @@ static bool check_characters(struct span text, struct error *err)
     static const char *const curly_quotes[] = { "\xe2\x80\x98", "\xe2\x80\x99", "\xe2\x80\x9c",
                                                 "\xe2\x80\x9d" };
     for (size_t i = 0; i < COUNT_OF(curly_quotes); i++)
-        if (memmem(text.data, text.len, curly_quotes[i], strlen(curly_quotes[i])))
+        if (span_contains(text, curly_quotes[i]))
             return fail(err, "this line has curly quotes; use straight ones, or none");
-    struct buf shown = { 0 };
-    text_add_printable(&shown, text);
-    bool printable = shown.len == text.len;
-    buf_free(&shown);
-    return printable || fail(err, "this line has a control character, or is not UTF-8; "
-                                  "retype it, and save the file as UTF-8");
+    return text_is_printable(text) ||
+           fail(err, "this line has a control character, or is not UTF-8; "
+                     "retype it, and save the file as UTF-8");
 }
 
 struct ini_section *ini_add_section(struct ini *ini, const char *path, struct span heading,

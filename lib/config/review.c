@@ -73,9 +73,6 @@ static double cluster_total(const struct config *config, measure *of, const stru
     return files + bought;
 }
 
-#define warn(warnings, ...) \
-    (*ARRAY_PUSH((warnings)->items, (warnings)->count) = xasprintf(__VA_ARGS__))
-
 static void review_sets(const struct config *config, const struct role *role,
                         struct strings *warnings)
 {
@@ -83,10 +80,10 @@ static void review_sets(const struct config *config, const struct role *role,
                            .cpu_millis = role->guarantee_cpu_millis };
     double room = cluster_total(config, copies_of, &set);
     if (room < (double)role->guarantee_sets)
-        warn(warnings,
-             "[role %s] is guaranteed %d sets, each whole on one host, but the cluster "
-             "has room for %d; lower the guarantee, or add a host",
-             role->name, (int)role->guarantee_sets, (int)room);
+        strings_printf(warnings,
+                       "[role %s] is guaranteed %d sets, each whole on one host, but the cluster "
+                       "has room for %d; lower the guarantee, or add a host",
+                       role->name, (int)role->guarantee_sets, (int)room);
 }
 
 static void review_guarantees(const struct config *config, struct strings *warnings)
@@ -103,12 +100,14 @@ static void review_guarantees(const struct config *config, struct strings *warni
     double memory_room = cluster_total(config, memory_of, NULL);
     double cpu_room = cluster_total(config, cpus_of, NULL);
     if (memory_bytes > memory_room)
-        warn(warnings, "guarantees of %s exceed the cluster's %s; lower them, or add a host",
-             size_text((int64_t)fmin(memory_bytes, 0x1p62)).text,
-             size_text((int64_t)fmin(memory_room, 0x1p62)).text);
+        strings_printf(warnings,
+                       "guarantees of %s exceed the cluster's %s; lower them, or add a host",
+                       size_text((int64_t)fmin(memory_bytes, 0x1p62)).text,
+                       size_text((int64_t)fmin(memory_room, 0x1p62)).text);
     if (cpu_millis > cpu_room)
-        warn(warnings, "guarantees of %s CPUs exceed the cluster's %s; lower them, or add a host",
-             cpus_text((int64_t)cpu_millis).text, cpus_text((int64_t)cpu_room).text);
+        strings_printf(warnings,
+                       "guarantees of %s CPUs exceed the cluster's %s; lower them, or add a host",
+                       cpus_text((int64_t)cpu_millis).text, cpus_text((int64_t)cpu_room).text);
 }
 
 static void review_rule(const struct config *config, const char *kind, const struct rule *rule,
@@ -121,10 +120,10 @@ static void review_rule(const struct config *config, const char *kind, const str
         return;
     struct buf words = { 0 };
     request_describe(&request, &words);
-    warn(warnings,
-         "[%s %s] asks for %s, which no capacity file or template offers; such tasks "
-         "wait until a host does",
-         kind, rule->pattern, buf_text(&words));
+    strings_printf(warnings,
+                   "[%s %s] asks for %s, which no capacity file or template offers; such tasks "
+                   "wait until a host does",
+                   kind, rule->pattern, buf_text(&words));
     buf_free(&words);
 }
 

@@ -1,8 +1,8 @@
 #include "lib/config/setting_value.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
+#include "lib/base/utf8.h"
 #include "lib/base/words.h"
 
 #define DEFAULT_MEMORY_START "1G"
@@ -63,10 +63,11 @@ static bool parse_number(const struct setting *setting, struct span text, int64_
 static void unescape(const char *text, struct buf *out)
 {
     while (*text) {
-        bool is_byte = text_starts(text, "\\x") && isxdigit((unsigned char)text[2]) &&
-                       isxdigit((unsigned char)text[3]) && !text_starts(text, "\\x00");
+        uint32_t byte = 0;
+        bool is_byte =
+            text_starts(text, "\\x") && utf8_read_hex(span_of(text + 2), 2, &byte) && byte;
         if (is_byte)
-            buf_add_char(out, (char)strtol((char[]){ text[2], text[3], '\0' }, NULL, 16));
+            buf_add_char(out, (char)byte);
         else
             buf_add_char(out, *text);
         text += is_byte ? 4 : 1;
@@ -229,12 +230,6 @@ void setting_value_free(const struct setting *setting, void *object)
         url_free(field);
 }
 
-static void describe_list(const struct strings *list, struct buf *out)
-{
-    for (size_t i = 0; i < list->count; i++)
-        buf_printf(out, "%s%s", i ? ", " : "", list->items[i]);
-}
-
 static void describe_resources(const struct amounts *resources, struct buf *out)
 {
     for (size_t i = 0; i < resources->count; i++)
@@ -260,7 +255,7 @@ void setting_value_describe(const struct setting *setting, const void *object, s
     else if ((type == SETTING_TEXT || type == SETTING_PATH) && *(char *const *)field)
         text_add_printable(out, span_of(setting->secret ? "(set)" : *(char *const *)field));
     else if (type == SETTING_LIST)
-        describe_list(field, out);
+        strings_join(field, out);
     else if (type == SETTING_RESOURCES)
         describe_resources(field, out);
     else if (type == SETTING_ADDRESS && ((const struct address *)field)->port)

@@ -3,10 +3,10 @@
  * only once every alternative is known to have its "@" in the right place. */
 #include "lib/config/url.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
 #include "lib/base/text.h"
+#include "lib/base/utf8.h"
 #include "lib/base/words.h"
 
 #define ESCAPE_ADVICE "in a password, write / ? # ; as %%2F %%3F %%23 %%3B"
@@ -43,7 +43,7 @@ static bool take_scheme(struct span *text, const struct scheme **found, struct e
             return true;
         }
     }
-    if (memmem(name.data, name.len, "cluster", strlen("cluster")))
+    if (span_contains(name, "cluster"))
         return fail(err, "names Redis Cluster, which is not supported; "
                          "use a single Redis, or Sentinel");
     return fail(err,
@@ -101,9 +101,10 @@ static void decode(struct span text, char **to)
     struct buf out = { 0 };
     for (size_t i = 0; i < text.len; i++) {
         char c = text.data[i];
-        if (c == '%' && i + 2 < text.len && isxdigit((unsigned char)text.data[i + 1]) &&
-            isxdigit((unsigned char)text.data[i + 2])) {
-            c = (char)strtol((char[]){ text.data[i + 1], text.data[i + 2], '\0' }, NULL, 16);
+        struct span after = { text.data + i + 1, text.len - i - 1 };
+        uint32_t byte;
+        if (c == '%' && utf8_read_hex(after, 2, &byte)) {
+            c = (char)byte;
             i += 2;
         }
         buf_add_char(&out, c);

@@ -226,7 +226,7 @@ struct worker *fleet_restore_worker(struct fleet *fleet, const char *name, const
     if (!worker || !saved)
         return worker;
     worker->linger_ms = json_get_int(saved, "linger_ms");
-    worker->direct = json_is_true(json_object_get(saved, "direct"));
+    worker->direct = json_get_flag(saved, "direct");
     serializer_find(span_of(json_get_text(saved, "serializer")), &fleet->answered);
 
     size_t i;
@@ -234,13 +234,13 @@ struct worker *fleet_restore_worker(struct fleet *fleet, const char *name, const
     json_array_foreach(json_object_get(saved, "processes"), i, item) {
         struct process *process = process_add(fleet, worker, json_get_int(item, "pid"));
         process->started_ms = json_get_int(item, "started_ms");
-        process->left_ms = json_is_true(json_object_get(item, "left")) ? fleet->now_ms : 0;
+        process->left_ms = json_get_flag(item, "left") ? fleet->now_ms : 0;
     }
     json_array_foreach(json_object_get(saved, "routes"), i, item) {
         const char *host_queue = json_get_text(item, "host_queue");
         struct route *route = route_add(fleet, worker, json_get_text(item, "queue"), host_queue);
         if (route)
-            route->cancelled = json_is_true(json_object_get(item, "cancelled"));
+            route->cancelled = json_get_flag(item, "cancelled");
     }
     return worker;
 }

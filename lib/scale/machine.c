@@ -1,6 +1,4 @@
 /* The record of the machines that headroom has started. */
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "lib/scale/internal.h"
@@ -55,10 +53,7 @@ void scale_decide(struct scaler *scaler, const char *format, ...)
     scaler->changed = true;
 
     newest->time_ms = scaler->now_ms;
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(newest->text, sizeof newest->text, format, args);
-    va_end(args);
+    TEXT_FORMAT(newest->text, sizeof newest->text, format);
     if (scaler->hooks.decided)
         scaler->hooks.decided(scaler->context, newest->text);
 }

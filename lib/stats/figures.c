@@ -1,7 +1,7 @@
 #include "lib/stats/figures.h"
 
+#include "lib/base/json.h"
 #include "lib/base/limits.h"
-#include "lib/base/text.h"
 
 bool figure_find(const json_t *value, const char *path, double *figure)
 {
@@ -33,8 +33,7 @@ double figure_sum(const json_t *object, const char *path)
 
 bool figure_host_is(const json_t *host, const char *state)
 {
-    const char *actual = json_string_value(json_object_get(host, "state"));
-    return actual && text_equals(actual, state);
+    return text_equals(json_get_text(host, "state"), state);
 }
 
 int figure_hosts_in(const json_t *hosts, const char *state)

@@ -62,12 +62,12 @@ json_t *history_sample(const json_t *stats)
         return NULL;
     json_t *hosts = json_object_get(stats, "hosts");
     json_t *levels =
-        json_pack("{s:f, s:f, s:i, s:i}", "held", figure_of(stats, "tasks.held"), "running",
+        json_pack("{sf sf si si}", "held", figure_of(stats, "tasks.held"), "running",
                   figure_of(stats, "tasks.running"), "hosts_up", figure_hosts_in(hosts, "up"),
                   "hosts_down", figure_hosts_in(hosts, "down"));
     set_uses(levels, hosts);
-    json_t *totals = json_pack("{s:f, s:f, s:f, s:f}", "waits", figure_of(stats, "waits.count"),
-                               "waited", figure_of(stats, "waits.sum"), "runs",
+    json_t *totals = json_pack("{sf sf sf sf}", "waits", figure_of(stats, "waits.count"), "waited",
+                               figure_of(stats, "waits.sum"), "runs",
                                figure_of(stats, "runs.count"), "ran", figure_of(stats, "runs.sum"));
-    return json_pack("{s:f, s:o, s:o}", "time", time, "levels", levels, "totals", totals);
+    return json_pack("{sf so so}", "time", time, "levels", levels, "totals", totals);
 }

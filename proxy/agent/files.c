@@ -4,9 +4,10 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
+
+#include "lib/base/text.h"
 
 enum {
     CHUNK_BYTES = 4096,
@@ -16,10 +17,7 @@ enum {
 struct span file_read(struct buf *scratch, const char *format, ...)
 {
     char path[PATH_MAX];
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(path, sizeof path, format, args);
-    va_end(args);
+    TEXT_FORMAT(path, sizeof path, format);
 
     buf_truncate(scratch, 0);
     int fd = open(path, O_RDONLY | O_CLOEXEC);

@@ -14,6 +14,4 @@ struct findings {
     struct strings texts[FINDING_KINDS];
 };
 
-#define findings_add(findings, kind, ...)                                        \
-    (*ARRAY_PUSH((findings)->texts[kind].items, (findings)->texts[kind].count) = \
-         xasprintf(__VA_ARGS__))
+#define findings_add(findings, kind, ...) strings_printf(&(findings)->texts[kind], __VA_ARGS__)

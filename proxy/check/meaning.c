@@ -31,8 +31,8 @@ static void add_settings(const struct setting *table, const void *object, struct
 
 static void add_list(const char *lead, const struct strings *list, struct buf *out)
 {
-    for (size_t i = 0; i < list->count; i++)
-        buf_printf(out, "%s%s", i ? ", " : lead, list->items[i]);
+    buf_add_text(out, list->count ? lead : "");
+    strings_join(list, out);
 }
 
 static void add_capacity(const struct capacity *capacity, struct buf *out)

@@ -57,10 +57,10 @@ static json_t *rules_json(const struct rule *rules, size_t count)
     for (const struct rule *rule = rules; count--; rule++) {
         struct buf words = { 0 };
         request_describe(&rule->request, &words);
-        json_array_append_new(list, json_pack("{s:o, s:s, s:I, s:b, s:o}", "name",
-                                              json_text(rule->pattern), "request", buf_text(&words),
-                                              "memory", (json_int_t)rule->request.memory_bytes,
-                                              "memory_auto", rule->memory_auto, "cpus",
+        json_array_append_new(list, json_pack("{so ss sI sb so}", "name", json_text(rule->pattern),
+                                              "request", buf_text(&words), "memory",
+                                              (json_int_t)rule->request.memory_bytes, "memory_auto",
+                                              rule->memory_auto, "cpus",
                                               json_thousandths(rule->request.cpu_millis)));
         buf_free(&words);
     }
@@ -71,7 +71,7 @@ json_t *meaning_json(const struct config *config)
 {
     const struct autoscale *autoscale = &config->autoscale;
     return json_pack(
-        "{s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o}", "file",
+        "{so so so so so so so so so}", "file",
         config->path ? json_text(config->path) : json_null(), "proxy",
         section_json(proxy_settings, config), "hosts",
         SECTIONS_JSON(host_settings, config->hosts, config->host_count), "task_rules",

@@ -194,7 +194,7 @@ static void check_eviction(struct probe *probe, struct span info)
     if (span_is(policy, "noeviction"))
         return;
     bool limited = !span_is(info_field(info, "maxmemory"), "0");
-    bool any_key = !memmem(policy.data, policy.len, "volatile", strlen("volatile"));
+    bool any_key = !span_contains(policy, "volatile");
     enum finding kind = limited && any_key ? FINDING_PROBLEM : FINDING_WARNING;
     findings_add(probe->findings, kind,
                  "%s: Redis evicts keys %s (maxmemory-policy %.*s), which can lose %s; set "

@@ -9,11 +9,8 @@
 
 static bool is_host_name(const char *name)
 {
-    struct buf printable = { 0 };
-    text_add_printable(&printable, span_of(name));
-    bool plain = text_equals(buf_text(&printable), name);
-    buf_free(&printable);
-    return plain && name[0] && strlen(name) < NAME_SIZE && !strchr(name, '@');
+    return text_is_printable(span_of(name)) && name[0] && strlen(name) < NAME_SIZE &&
+           !strchr(name, '@');
 }
 
 static struct config *load_config(const struct invocation *call)

@@ -59,7 +59,7 @@ static bool wait_until_settled(struct console *console, struct stand_in *stand_i
     int64_t progress_ms = clock_now_ms(), held = -1;
     while (clock_now_ms() - progress_ms < PATIENCE_MS) {
         json_t *stats = console_stats(console);
-        bool settled = json_is_true(json_object_get(json_object_get(stats, "bypass"), "settled"));
+        bool settled = json_get_flag(json_object_get(stats, "bypass"), "settled");
         int64_t now_held = json_get_int(json_object_get(stats, "tasks"), "held");
         if (stats && now_held != held) {
             held = now_held;

@@ -155,7 +155,7 @@ static json_t *workers_json(const struct check *check)
         const char *name = check->workers.items[i];
         char host[NAME_SIZE];
         const struct host_file *file = config_host_of(check->config, name, host);
-        json_array_append_new(list, json_pack("{s:o, s:o, s:o}", "name", json_text(name), "host",
+        json_array_append_new(list, json_pack("{so so so}", "name", json_text(name), "host",
                                               json_text(host), "capacity_file",
                                               file ? json_text(file->name) : json_null()));
     }

@@ -1,8 +1,11 @@
 #include "proxy/cli/command.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+
+enum {
+    LINE_SIZE = 4096
+};
 
 const char *cli_option(const struct invocation *call, const char *name)
 {
@@ -13,11 +16,8 @@ const char *cli_option(const struct invocation *call, const char *name)
     return NULL;
 }
 
-PRINTF_LIKE(3, 0)
-static void print_line(FILE *stream, const char *prefix, const char *format, va_list args)
+static void print_line(FILE *stream, const char *prefix, const char *text)
 {
-    char text[4096];
-    (void)vsnprintf(text, sizeof text, format, args);
     struct buf line = { 0 };
     text_add_printable(&line, span_of(text));
     (void)fprintf(stream, "%s%s\n", prefix, buf_text(&line));
@@ -27,29 +27,26 @@ static void print_line(FILE *stream, const char *prefix, const char *format, va_
 int cli_fail(const char *format, ...)
 {
     (void)fflush(stdout);
-    va_list args;
-    va_start(args, format);
-    print_line(stderr, "headroom: ", format, args);
-    va_end(args);
+    char text[LINE_SIZE];
+    TEXT_FORMAT(text, sizeof text, format);
+    print_line(stderr, "headroom: ", text);
     return EXIT_FAILURE;
 }
 
 int cli_usage_error(const struct invocation *call, const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    print_line(stderr, "headroom: ", format, args);
-    va_end(args);
+    char text[LINE_SIZE];
+    TEXT_FORMAT(text, sizeof text, format);
+    print_line(stderr, "headroom: ", text);
     (void)fprintf(stderr, "Try: headroom %s --help\n", call->command->name);
     return EXIT_USAGE;
 }
 
 void cli_print(const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    print_line(stdout, "", format, args);
-    va_end(args);
+    char text[LINE_SIZE];
+    TEXT_FORMAT(text, sizeof text, format);
+    print_line(stdout, "", text);
 }
 
 void cli_print_json(json_t *value)

@@ -64,15 +64,20 @@ void console_sleep(struct console *console, int64_t ms)
     timer_free(timer);
 }
 
+bool console_note_reply(struct console *console, const struct reply *reply)
+{
+    console->answered = true;
+    if (reply_error(reply))
+        error_set(&console->trouble, "the ledger's Redis says: %s", reply_error(reply));
+    return reply && !reply_error(reply);
+}
+
 /* The result is the reply's text, or its number; NULL after an error. */
 static void on_reply(void *context, const struct reply *reply)
 {
     struct console *console = context;
     struct span text = reply_span(reply);
-    console->answered = true;
-    if (reply_error(reply))
-        error_set(&console->trouble, "the ledger's Redis says: %s", reply_error(reply));
-    else if (reply)
+    if (console_note_reply(console, reply))
         console->result =
             text.len ? json_stringn_nocheck(text.data, text.len) : json_integer(reply_int(reply));
 }

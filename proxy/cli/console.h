@@ -23,6 +23,9 @@ int console_run(const struct invocation *call, int (*body)(struct console *conso
 json_t *console_wait(struct console *console);
 void console_sleep(struct console *console, int64_t ms);
 
+/* For a command's own callback: set `answered`. False, with `trouble`, unless `reply` is good. */
+bool console_note_reply(struct console *console, const struct reply *reply);
+
 /* Run a command that has no result. */
 #define console_call(console, ...) \
     console_call_texts(console, (const char *const[]){ __VA_ARGS__, NULL })

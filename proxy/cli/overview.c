@@ -37,7 +37,7 @@ static void print_summary(const json_t *stats)
     cli_print("in all   %lld admitted, %lld finished, %lld refused, %lld bypassed",
               COUNT(tasks, "admitted"), COUNT(tasks, "finished"), COUNT(tasks, "refused"),
               COUNT(tasks, "bypassed"));
-    if (json_is_true(json_object_get(json_object_get(stats, "bypass"), "on")))
+    if (json_get_flag(json_object_get(stats, "bypass"), "on"))
         cli_print("bypass   ON: tasks run without admission. To resume it: headroom bypass off");
 
     const json_t *decision =

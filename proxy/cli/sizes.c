@@ -25,29 +25,21 @@ static int by_name(const void *a, const void *b)
 static void on_sizes(void *context, const struct reply *reply)
 {
     struct console *console = context;
-    console->answered = true;
-    if (reply_error(reply))
-        error_set(&console->trouble, "the ledger's Redis says: %s", reply_error(reply));
-    if (!reply || reply_error(reply))
+    if (!console_note_reply(console, reply))
         return;
-
-    json_t **rows = xcalloc(reply_count(reply) + 1, sizeof(json_t *));
-    size_t count = 0;
+    console->result = json_array();
     struct task_size size;
     for (size_t i = 0; i + 1 < reply_count(reply); i += 2)
         if (task_size_decode(reply_span(reply_at(reply, i + 1)), &size))
-            rows[count++] = describe(reply_span(reply_at(reply, i)).data, &size);
-    qsort(rows, count, sizeof(json_t *), by_name);
-    console->result = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(console->result, rows[i]);
-    free(rows);
+            json_array_append_new(console->result,
+                                  describe(reply_span(reply_at(reply, i)).data, &size));
+    json_sort(console->result, by_name);
 }
 
 static const char *note_on(const json_t *row)
 {
     int64_t requested_bytes = json_get_int(row, "requested");
-    if (json_is_true(json_object_get(row, "learned")))
+    if (json_get_flag(row, "learned"))
         return "learned";
     if (!requested_bytes)
         return "unsized";

@@ -1,6 +1,5 @@
 #include "proxy/cli/table.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -14,10 +13,7 @@ void table_begin(struct table *table, const char *headings)
 void table_add(struct table *table, const char *format, ...)
 {
     char text[2048];
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(text, sizeof text, format, args);
-    va_end(args);
+    TEXT_FORMAT(text, sizeof text, format);
     struct buf cell = { 0 };
     text_add_printable(&cell, span_of(text));
     strings_add(&table->cells, buf_span(&cell));

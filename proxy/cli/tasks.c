@@ -47,10 +47,8 @@ static void print_listing(const json_t *listing)
 static void on_listing(void *context, const struct reply *reply)
 {
     struct console *console = context;
-    console->answered = true;
-    console->result = listing_read(console->config, reply);
-    if (reply_error(reply))
-        error_set(&console->trouble, "the ledger's Redis says: %s", reply_error(reply));
+    if (console_note_reply(console, reply))
+        console->result = listing_read(console->config, reply);
 }
 
 /* 0 if the option is bad. */

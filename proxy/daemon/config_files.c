@@ -72,8 +72,8 @@ static bool load_host(struct config *config, const char *file_name, struct error
         buf_free(&text);
         free(name);
     } else {
-        *ARRAY_PUSH(config->warnings.items, config->warnings.count) =
-            xasprintf("%s: not read; a capacity file is named HOST" HOST_SUFFIX, path);
+        strings_printf(&config->warnings, "%s: not read; a capacity file is named HOST" HOST_SUFFIX,
+                       path);
     }
     free(path);
     return good;

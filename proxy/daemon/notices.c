@@ -69,10 +69,7 @@ static void add_queues(json_t *news, const char *key, struct strings *queues)
 {
     if (queues->count == 0)
         return;
-    json_t *names = json_array();
-    for (size_t i = 0; i < queues->count; i++)
-        json_array_append_new(names, json_string(queues->items[i]));
-    json_object_set_new(news, key, names);
+    json_object_set_new(news, key, json_texts(queues));
     strings_free(queues);
 }
 

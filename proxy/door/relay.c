@@ -2,8 +2,6 @@
  * what it wants; settle() writes, decides who is read from, and is alone in closing anything. */
 #include "proxy/door/relay.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "proxy/door/relays.h"
@@ -352,10 +350,7 @@ void relay_close(struct relay *relay, const char *format, ...)
     if (relay->state == RELAY_CLOSING)
         return;
     struct error why;
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(why.text, sizeof why.text, format, args);
-    va_end(args);
+    TEXT_FORMAT(why.text, sizeof why.text, format);
     relays_warn(relay->relays, relay->ends[SIDE_CLIENT].stream.socket.fd, why.text);
     relay->state = RELAY_CLOSING;
     settle_soon(relay);

@@ -1,9 +1,9 @@
 #include "proxy/ledger/keys.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 
 #include "lib/base/json.h"
+#include "lib/base/text.h"
 
 PRINTF_LIKE(2, 3)
 static struct ledger_name name_of(const struct config *config, const char *format, ...)
@@ -11,10 +11,7 @@ static struct ledger_name name_of(const struct config *config, const char *forma
     struct ledger_name name;
     int used =
         snprintf(name.text, sizeof name.text, "%.*sheadroom:", NAME_SIZE, config->state_prefix);
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(name.text + used, sizeof name.text - (size_t)used, format, args);
-    va_end(args);
+    TEXT_FORMAT(name.text + used, sizeof name.text - (size_t)used, format);
     return name;
 }
 

@@ -60,17 +60,13 @@ json_t *listing_read(const struct config *config, const struct reply *reply)
 {
     if (reply_count(reply) == 0)
         return NULL;
-    void **tasks = xmalloc(reply_count(reply) * sizeof *tasks);
-    size_t count = 0;
+    json_t *tasks = json_array();
     for (size_t i = 1; i + 1 < reply_count(reply); i += 2) {
-        tasks[count] = read_task(config, reply_span(reply_at(reply, i)).data,
+        json_t *task = read_task(config, reply_span(reply_at(reply, i)).data,
                                  reply_span(reply_at(reply, i + 1)));
-        count += tasks[count] != NULL;
+        if (task)
+            json_array_append_new(tasks, task);
     }
-    qsort(tasks, count, sizeof *tasks, by_state_then_age);
-    json_t *array = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(array, tasks[i]);
-    free(tasks);
-    return json_pack("{so sI}", "tasks", array, "total", (json_int_t)reply_int(reply_at(reply, 0)));
+    json_sort(tasks, by_state_then_age);
+    return json_pack("{so sI}", "tasks", tasks, "total", (json_int_t)reply_int(reply_at(reply, 0)));
 }

@@ -1,6 +1,5 @@
 #include "proxy/net/log.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
 
@@ -31,10 +30,7 @@ void log_write(enum log_level level, const char *format, ...)
         return;
 
     char message[2048];
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(message, sizeof message, format, args);
-    va_end(args);
+    TEXT_FORMAT(message, sizeof message, format);
 
     struct buf line = { 0 };
     add_time(&line);

@@ -1,6 +1,4 @@
 /* The leader's answers to commands. A change is in the ledger before its command hears of it. */
-#include <stdarg.h>
-#include <stdio.h>
 
 #include "lib/base/json.h"
 #include "proxy/ledger/ask.h"
@@ -24,10 +22,7 @@ static void say(struct scheduler *scheduler, const json_t *question, const char 
                 const char *format, ...)
 {
     char text[1024];
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(text, sizeof text, format, args);
-    va_end(args);
+    TEXT_FORMAT(text, sizeof text, format);
     if (text_equals(key, "done")) {
         log_info("by command: %s", text);
         report_publish(scheduler, clock_now_ms()); /* for the `status` that comes next */

@@ -1,6 +1,4 @@
 /* A term: opening it, its timers, and closing it. */
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "lib/base/hash.h"
@@ -51,10 +49,7 @@ void scheduler_warn(struct scheduler *scheduler, const char *kind, const char *s
                     int64_t for_ms, const char *format, ...)
 {
     char text[1024];
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(text, sizeof text, format, args);
-    va_end(args);
+    TEXT_FORMAT(text, sizeof text, format);
     if (warnings_raise(&scheduler->warnings, kind, subject, text, clock_now_ms() + for_ms))
         log_warning("%s", text);
 }

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "lib/wire/plain.h"
+#include "lib/base/json.h"
 
 /* A client that leaves while Redis is slow leaves its request behind. */
 enum {
@@ -40,18 +40,16 @@ void feed_deliver(struct feed *feed, int status, const char *type, struct span b
     feed->waiting_count = 0;
 }
 
-void feed_deliver_json(struct feed *feed, int status, const json_t *value)
+void feed_deliver_json(struct feed *feed, int status, json_t *value)
 {
-    char *text = json_dumps(value, JSON_COMPACT | JSON_REAL_PRECISION(15));
-    feed_deliver(feed, status, TYPE_JSON, span_of(text ? text : "null"));
+    char *text = json_take_text(value);
+    feed_deliver(feed, status, TYPE_JSON, span_of(text));
     free(text);
 }
 
 void feed_deliver_failure(struct feed *feed, const char *why)
 {
-    json_t *failure = json_pack("{s:o}", "error", plain_text(span_of(why)));
-    feed_deliver_json(feed, HTTP_SERVUNAVAIL, failure);
-    json_decref(failure);
+    feed_deliver_json(feed, HTTP_SERVUNAVAIL, json_pack("{so}", "error", json_text(why)));
 }
 
 void feed_close(struct feed *feed)

@@ -27,8 +27,8 @@ void feed_serve(struct feed *feed, struct evhttp_request *request);
 
 void feed_deliver(struct feed *feed, int status, const char *type, struct span body);
 
-/* `value` is borrowed. */
-void feed_deliver_json(struct feed *feed, int status, const json_t *value);
+/* `value` is handed over. */
+void feed_deliver_json(struct feed *feed, int status, json_t *value);
 
 /* 503, with {"error": why}. */
 void feed_deliver_failure(struct feed *feed, const char *why);

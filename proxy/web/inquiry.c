@@ -15,7 +15,8 @@ static void on_answer(void *context, const json_t *answers, const char *why)
     inquiry->ask = NULL;
     if (answer)
         feed_deliver_json(&inquiry->feed,
-                          json_object_get(answer, "error") ? HTTP_NOTFOUND : HTTP_OK, answer);
+                          json_object_get(answer, "error") ? HTTP_NOTFOUND : HTTP_OK,
+                          json_deep_copy(answer));
     else
         feed_deliver_failure(&inquiry->feed, why);
 }
@@ -24,7 +25,7 @@ static bool ask_leader(struct feed *feed)
 {
     struct web *web = feed->context;
     struct inquiry *inquiry = (struct inquiry *)feed;
-    json_t *question = json_pack("{s:s, s:s}", "ask", "why", "id", inquiry->id);
+    json_t *question = json_pack("{ss ss}", "ask", "why", "id", inquiry->id);
     inquiry->ask =
         ask_start(web->loop, web->redis, &web->names, ASK_LEADER, question, on_answer, inquiry);
     return true;

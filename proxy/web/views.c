@@ -103,7 +103,6 @@ static void on_listing(void *context, const struct reply *reply)
         feed_deliver_json(feed, HTTP_OK, listing);
     else
         feed_deliver_failure(feed, NO_LEDGER);
-    json_decref(listing);
 }
 
 static bool fetch_running(struct feed *feed)
@@ -125,7 +124,7 @@ static json_t *admission_of(const struct reply *entry)
     const struct reply *words = reply_at(entry, 1);
     int64_t ms = 0;
     span_to_int(span_cut(&id, '-'), &ms);
-    json_t *admission = json_pack("{s:f}", "time", (double)ms / 1000);
+    json_t *admission = json_pack("{sf}", "time", (double)ms / 1000);
     for (size_t i = 0; i + 1 < reply_count(words); i += 2)
         json_object_set_new(admission, reply_span(reply_at(words, i)).data,
                             plain_text(reply_span(reply_at(words, i + 1))));
@@ -143,7 +142,7 @@ static void deliver_list(struct feed *feed, json_t *object, const char *key,
     if (failure_of(reply))
         feed_deliver_failure(feed, failure_of(reply));
     else
-        feed_deliver_json(feed, HTTP_OK, object);
+        feed_deliver_json(feed, HTTP_OK, json_incref(object));
     json_decref(object);
 }
 
@@ -169,7 +168,7 @@ static const struct history_ring *ring_of(const struct feed *feed)
 static void on_history(void *feed, const struct reply *reply)
 {
     const struct history_ring *ring = ring_of(feed);
-    json_t *history = json_pack("{s:i, s:i}", "step", ring->step_seconds, "span",
+    json_t *history = json_pack("{si si}", "step", ring->step_seconds, "span",
                                 ring->step_seconds * ring->samples);
     deliver_list(feed, history, "samples", reply, json_of);
 }

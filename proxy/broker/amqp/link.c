@@ -1,7 +1,6 @@
 #include "proxy/broker/amqp/link.h"
 
 #include <assert.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -69,10 +68,7 @@ void rabbit_link_fail(struct link *link, const char *format, ...)
 
     char why[768];
     int len = snprintf(why, sizeof why, "RabbitMQ at %s ", buf_text(&link->address));
-    va_list args;
-    va_start(args, format);
-    (void)vsnprintf(why + len, sizeof why - (size_t)len, format, args);
-    va_end(args);
+    TEXT_FORMAT(why + len, sizeof why - (size_t)len, format);
     link->handlers->failed(link->context, why);
 }
 
