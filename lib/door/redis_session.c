@@ -6,6 +6,7 @@
 
 #include "lib/celery/envelope.h"
 #include "lib/door/redis_rewrite.h"
+#include "lib/door/verdict.h"
 
 enum {
     SMALL_BYTES = 16 * 1024,   /* the longest word that Redis takes before a login */
@@ -95,14 +96,7 @@ static void describe_excess(const struct config *config, struct error *why)
 static enum task_verdict judge(const struct config *config, struct span message, struct task *task,
                                struct error *why)
 {
-    enum task_verdict verdict = envelope_read_task(message, task, NULL, why);
-    if (verdict != TASK_GOOD ||
-        !(request_has(&task->request, REQUEST_ROLE) || request_has(&task->request, REQUEST_SHARED)))
-        return verdict;
-    struct request request = task->request;
-    bool memory_auto;
-    return config_resolve(config, task->name, NULL, &request, &memory_auto, why) ? TASK_GOOD
-                                                                                 : TASK_BAD_REQUEST;
+    return door_verdict(config, envelope_read_task(message, task, NULL, why), task, why);
 }
 
 static struct resp_words messages_of(const struct redis_command *push)

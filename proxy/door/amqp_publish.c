@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/door/verdict.h"
 #include "proxy/door/amqp_session.h"
 
 #define REFUSAL_KEY PLACE_PREFIX "refused:"
@@ -82,14 +83,7 @@ static enum task_verdict judge(struct session *session, const struct ahead *ahea
     enum task_verdict verdict =
         amqp_task_read(&ahead->content, ahead->body, &session->out, task, why);
     buf_truncate(&session->out, 0);
-    if (verdict != TASK_GOOD ||
-        !(task->request.given & (1U << REQUEST_ROLE | 1U << REQUEST_SHARED)))
-        return verdict;
-    struct request request = task->request;
-    bool memory_auto;
-    bool known =
-        config_resolve(session->door->config, task->name, NULL, &request, &memory_auto, why);
-    return known ? TASK_GOOD : TASK_BAD_REQUEST;
+    return door_verdict(session->door->config, verdict, task, why);
 }
 
 static bool find_refusal(struct session *session, const struct ahead *ahead, struct task *task,
