@@ -8,6 +8,7 @@
  * delay and parked, and is removed on the way to a host queue or an original queue. */
 #pragma once
 
+#include "lib/celery/control.h"
 #include "lib/celery/envelope.h"
 #include "lib/celery/place.h"
 #include "lib/config/config.h"
@@ -132,10 +133,11 @@ struct broker_setup {
 };
 
 /* NULL if the TLS files cannot be used. No operation but close() is allowed before ready(). */
+struct broker *broker_open(const struct broker_setup *setup, struct error *err);
+
+/* The two that it chooses between. */
 struct broker *redis_broker_open(const struct broker_setup *setup, struct error *err);
 struct broker *amqp_broker_open(const struct broker_setup *setup, struct error *err);
 
-static inline struct broker *broker_open(const struct broker_setup *setup, struct error *err)
-{
-    return (config_is_amqp(setup->config) ? amqp_broker_open : redis_broker_open)(setup, err);
-}
+/* Encode `request` and send it to the workers. */
+void broker_send_control(struct broker *broker, const struct control_request *request);

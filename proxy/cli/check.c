@@ -7,10 +7,10 @@
 #include "proxy/broker/amqp/check.h"
 #include "proxy/check/meaning.h"
 #include "proxy/check/redis_probe.h"
+#include "proxy/check/roll_call.h"
 #include "proxy/cli/command.h"
 #include "proxy/cli/table.h"
 #include "proxy/net/tls.h"
-#include "proxy/scheduler/roll_call.h"
 
 struct check {
     const struct config *config;

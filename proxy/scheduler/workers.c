@@ -8,19 +8,10 @@
 #include "proxy/scheduler/leases.h"
 #include "proxy/scheduler/lines.h"
 
-void workers_send(struct broker *broker, const struct control_request *request)
-{
-    struct letter letter;
-    struct buf body = { 0 };
-    control_write(request, broker->ops->reply_to(broker), &letter, &body);
-    broker->ops->control(broker, &letter);
-    buf_free(&body);
-}
-
 static void control(void *context, const struct control_request *request)
 {
     struct scheduler *scheduler = context;
-    workers_send(scheduler->broker, request);
+    broker_send_control(scheduler->broker, request);
 }
 
 static json_t *plan(void *context, struct worker *worker, const json_t *original, struct buf *name)

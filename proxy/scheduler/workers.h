@@ -28,9 +28,6 @@ void workers_configure(struct scheduler *scheduler);
 void workers_store_all(struct scheduler *scheduler);
 void workers_free(struct scheduler *scheduler);
 
-/* Send a control request; for a visitor too. */
-void workers_send(struct broker *broker, const struct control_request *request);
-
 /* The broker's handlers. */
 void workers_on_event(void *scheduler, const struct letter *letter);
 void workers_on_reply(void *scheduler, const struct letter *letter);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/base/text.h"
 #include "proxy/broker/amqp/channel.h"
 #include "proxy/net/stream.h"
 

@@ -1,9 +1,10 @@
-#include "proxy/scheduler/roll_call.h"
+#include "proxy/check/roll_call.h"
 
 #include <stdlib.h>
 
+#include "lib/celery/control.h"
+#include "proxy/broker/broker.h"
 #include "proxy/net/nonce.h"
-#include "proxy/scheduler/workers.h"
 
 enum {
     CONNECT_MS = 10000,
@@ -45,7 +46,7 @@ static void on_ready(void *context)
     struct control_request ping = { "ping", .ticket = visit->ticket,
                                     .serializer =
                                         serializer == SERIALIZERS ? SERIALIZER_JSON : serializer };
-    workers_send(visit->broker, &ping);
+    broker_send_control(visit->broker, &ping);
     visit->asked = true;
     timer_after(visit->timer, LISTEN_MS);
 }
