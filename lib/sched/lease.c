@@ -59,8 +59,9 @@ static void charge(struct sched *sched, struct sched_lease *lease)
 
     sched_host_update(sched, host);
     sched->settled = false;
-    /* A new segment, or less room kept, can help another task; or a guarantee may have to move. */
-    if (!demand->plain || role_has_guarantee(demand->role))
+    /* Even a start can help another task: by a new segment, by less room kept, or by leaving a
+     * claim with time to fill. And a guarantee may have to move. */
+    if (!demand->plain || role_has_guarantee(demand->role) || host->claim.class)
         sched_host_touch(sched, host);
 }
 

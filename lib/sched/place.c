@@ -115,19 +115,24 @@ static bool find_host_within_limit(struct sched *sched, struct sched_class *clas
     return false;
 }
 
-/* The most memory free on any host touched since the last pass that found nothing. In a busy
- * cluster that alone rules out nearly every class. */
-static int64_t most_bytes_freed(const struct sched *sched)
+/* What has happened since the last pass that found nothing. In a busy cluster this alone rules out
+ * nearly every class. */
+struct news {
+    int64_t most_bytes; /* free on any host touched since */
+    uint64_t touch;     /* up to which that holds: a pass touches hosts too, as it drops claims */
+};
+
+static struct news gather_news(const struct sched *sched)
 {
-    int64_t most = 0;
+    struct news news = { 0, sched->touch };
     for (const struct sched_host *host = TAILQ_FIRST(&sched->hosts);
          host && host->touch > sched->settled_touch; host = TAILQ_NEXT(host, link))
-        most = MAX(most, host->free.bytes);
-    return most;
+        news.most_bytes = MAX(news.most_bytes, host->free.bytes);
+    return news;
 }
 
 static struct sched_class *first_in_role(struct sched *sched, const struct sched_role *role,
-                                         int64_t most_bytes, struct verdict *verdict)
+                                         struct news news, struct verdict *verdict)
 {
     bool has_limit = role->limit.bytes < UNLIMITED || role->limit.cpu_millis < UNLIMITED;
     uint64_t settled_touch = has_limit ? UINT64_MAX : sched->settled_touch;
@@ -136,8 +141,8 @@ static struct sched_class *first_in_role(struct sched *sched, const struct sched
         struct sched_class *class = line[i];
         if (!class->ready)
             continue;
-        if (class->seen_touch >= settled_touch && class->head.size.bytes > most_bytes)
-            class->seen_touch = sched->touch;
+        if (class->seen_touch >= settled_touch && class->head.size.bytes > news.most_bytes)
+            class->seen_touch = news.touch;
         else if (has_limit ? find_host_within_limit(sched, class, verdict)
                            : find_host(sched, class, verdict))
             return class;
@@ -151,9 +156,9 @@ static struct sched_class *first_that_fits(struct sched *sched, struct verdict *
 {
     *verdict = (struct verdict){ 0 };
     sched->passed_count = 0;
-    int64_t most_bytes = most_bytes_freed(sched);
+    struct news news = gather_news(sched);
     for (size_t i = 0; i < sched->role_count; i++) {
-        struct sched_class *class = first_in_role(sched, sched->roles[i], most_bytes, verdict);
+        struct sched_class *class = first_in_role(sched, sched->roles[i], news, verdict);
         if (class)
             return class;
     }

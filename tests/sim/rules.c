@@ -1,11 +1,11 @@
 /* The promises of placement, stated over the world's plain facts. */
 #include "tests/sim/world.h"
 
-#define FOR_TASKS(world, task)                         \
-    for (const struct sim_task *task = (world)->tasks; \
-         task < (world)->tasks + (world)->task_count; task++)
+#define FOR_TASKS(world, task)                           \
+    for (const struct sim_task *(task) = (world)->tasks; \
+         (task) < (world)->tasks + (world)->task_count; (task)++)
 #define FOR_HOSTS(world, host) \
-    for (const struct sim_host *host = (world)->hosts; host < (world)->hosts + HOSTS; host++)
+    for (const struct sim_host *(host) = (world)->hosts; (host) < (world)->hosts + HOSTS; (host)++)
 
 enum {
     ANY_ROLE = -1

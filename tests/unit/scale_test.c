@@ -72,7 +72,7 @@ static void restart(void)
 
 static void carry_out(struct scale_call call, struct buf *output)
 {
-    if (call.verb == SCALE_UP) {
+    if (call.machine && call.verb == SCALE_UP) {
         strings_add(&started, span_of(call.machine->name));
         const char *name = started.items[started.count - 1];
         bool large = text_equals(call.machine->template, "large");
@@ -83,7 +83,8 @@ static void carry_out(struct scale_call call, struct buf *output)
     for (size_t i = 0; i < started.count; i++) {
         if (call.verb == SCALE_LIST)
             buf_printf(output, "%s\n", started.items[i]);
-        if (call.verb == SCALE_DOWN && text_equals(started.items[i], call.machine->name)) {
+        if (call.machine && call.verb == SCALE_DOWN &&
+            text_equals(started.items[i], call.machine->name)) {
             scene_kill(call.machine->name);
             started.items[i][0] = '\0';
         }

@@ -39,7 +39,7 @@ struct scene_task {
 
 #define scene_submit(task_name, task_request, ...) \
     scene_add((struct scene_task){ .name = task_name, .request = task_request, .ms = __VA_ARGS__ })
-void scene_add(struct scene_task task);
+void scene_add(struct scene_task spec);
 
 /* Let time pass, and forget what was decided. */
 void scene_skip(int64_t until_ms);
