@@ -6,10 +6,10 @@
 local holder = redis.call('GET', KEYS[1])
 holder = holder and string.match(holder, '^[^/]*')
 if holder and holder ~= ARGV[3] and redis.call('PUBLISH', ARGV[4] .. holder, '') > 0 then
-    return holder
+  return holder
 end
 if ARGV[5] ~= 'yes' and redis.call('EXISTS', KEYS[2]) == 0 then
-    return 'blank'
+  return 'blank'
 end
 -- A write that takes no memory comes first, which lets the next one through when Redis is full.
 redis.call('DEL', KEYS[1])

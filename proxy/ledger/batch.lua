@@ -7,48 +7,48 @@
 -- returns its result, and may add how many of the following commands to skip.
 local full = 0
 if ARGV[1] ~= '' then
-    if redis.call('GET', KEYS[1]) ~= ARGV[1] then
-        return redis.error_reply('the lock has passed to another scheduler, or has been deleted')
-    end
-    local refusal = redis.pcall('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]).err
-    if refusal and (ARGV[3] == 'needs room' or not string.find(refusal, 'OOM')) then
-        return redis.error_reply(refusal)
-    elseif refusal then
-        -- This write takes no memory, and a script that has written once may go on.
-        redis.call('PEXPIRE', KEYS[1], ARGV[2])
-        full = 1
-    end
+  if redis.call('GET', KEYS[1]) ~= ARGV[1] then
+    return redis.error_reply('the lock has passed to another scheduler, or has been deleted')
+  end
+  local refusal = redis.pcall('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]).err
+  if refusal and (ARGV[3] == 'needs room' or not string.find(refusal, 'OOM')) then
+    return redis.error_reply(refusal)
+  elseif refusal then
+    -- This write takes no memory, and a script that has written once may go on.
+    redis.call('PEXPIRE', KEYS[1], ARGV[2])
+    full = 1
+  end
 end
 
 -- find COUNT KEY... FIELD...: the key and value of each of the fields in each of the hashes.
 function ops.find(first, last)
-    local found, fields = {}, first + ARGV[first] + 1
-    for key = first + 1, fields - 1 do
-        for _, value in ipairs(redis.call('HMGET', ARGV[key], unpack(ARGV, fields, last))) do
-            if value then
-                found[#found + 1] = { ARGV[key], value }
-            end
-        end
+  local found, fields = {}, first + ARGV[first] + 1
+  for key = first + 1, fields - 1 do
+    for _, value in ipairs(redis.call('HMGET', ARGV[key], unpack(ARGV, fields, last))) do
+      if value then
+        found[#found + 1] = { ARGV[key], value }
+      end
     end
-    return found
+  end
+  return found
 end
 
 local results, at, last, skip = { full }, 4, #ARGV, 0
 while at <= last do
-    local count = tonumber(ARGV[at])
-    local stop = at + math.abs(count)
-    local op, result = ops[ARGV[at + 1]], false
-    if skip > 0 then
-        skip = skip - 1
-    elseif op then
-        result, skip = op(at + 2, stop)
-        skip = skip or 0
-    else
-        result = redis.call(unpack(ARGV, at + 1, stop))
-    end
-    if count < 0 then
-        results[#results + 1] = result or false
-    end
-    at = stop + 1
+  local count = tonumber(ARGV[at])
+  local stop = at + math.abs(count)
+  local op, result = ops[ARGV[at + 1]], false
+  if skip > 0 then
+    skip = skip - 1
+  elseif op then
+    result, skip = op(at + 2, stop)
+    skip = skip or 0
+  else
+    result = redis.call(unpack(ARGV, at + 1, stop))
+  end
+  if count < 0 then
+    results[#results + 1] = result or false
+  end
+  at = stop + 1
 end
 return results

@@ -6,27 +6,27 @@ local step, length = tonumber(ARGV[2]), tonumber(ARGV[3])
 local CLOCK_SKEW = 60
 
 local function newest()
-    local text = redis.call('LINDEX', ring, -1)
-    return text and cjson.decode(text)
+  local text = redis.call('LINDEX', ring, -1)
+  return text and cjson.decode(text)
 end
 
 -- What a clock that ran ahead wrote must not shut out the present.
 local last = newest()
 while last and last.time > sample.time + CLOCK_SKEW do
-    redis.call('RPOP', ring)
-    last = newest()
+  redis.call('RPOP', ring)
+  last = newest()
 end
 
 if last and last.time >= sample.time then
-    return
+  return
 end
 if last and math.floor(last.time / step) == math.floor(sample.time / step) then
-    for name, level in pairs(last.levels) do
-        sample.levels[name] = math.max(level, sample.levels[name] or level)
-    end
-    redis.call('LSET', ring, -1, cjson.encode(sample))
+  for name, level in pairs(last.levels) do
+    sample.levels[name] = math.max(level, sample.levels[name] or level)
+  end
+  redis.call('LSET', ring, -1, cjson.encode(sample))
 else
-    redis.call('RPUSH', ring, cjson.encode(sample))
-    redis.call('LTRIM', ring, -length, -1)
+  redis.call('RPUSH', ring, cjson.encode(sample))
+  redis.call('LTRIM', ring, -length, -1)
 end
 redis.call('EXPIRE', ring, step * length)
