@@ -1,4 +1,7 @@
-"""What an idle fleet costs: 1,000 hosts with 4,000 stand-in workers, and a tenth of that."""
+"""What an idle fleet costs: 1,000 hosts with 4,000 stand-in workers, and a tenth of that.
+
+The door's part is relaying each worker's BRPOP, once a second, and the heartbeats.
+"""
 import re
 import time
 from functools import partial
@@ -35,5 +38,5 @@ def run(bench):
             found = bench.measure(f"{hosts:,} idle hosts with {hosts * WORKERS_A_HOST:,} workers",
                                   partial(measure, door, scheduler, bench.size(20, 5)))
     bench.target(AGE, found[AGE], at_most=1)
-    bench.target(CPU, found[CPU], at_most=10)
-    bench.target("% of a core, with the door", found[CPU] + found[DOOR_CPU])
+    bench.target("% of a core, door and scheduler together", found[CPU] + found[DOOR_CPU],
+                 at_most=10)
