@@ -178,8 +178,8 @@ bool config_resolve(const struct config *config, const char *task_name, const ch
 /* The last step of config_resolve(): check the role, and size the segments. */
 bool config_resolve_names(const struct config *config, struct request *request, struct error *err);
 
-/* Whether any request could resolve differently under `b` than under `a`. */
-bool config_rules_differ(const struct config *a, const struct config *b);
+/* Differs between two configurations if any request could resolve differently under them. */
+int64_t config_rules_digest(const struct config *config);
 
 /* False, naming the setting, if `next` changes one that needs a restart. */
 bool config_may_reload(const struct config *current, const struct config *next, struct error *err);

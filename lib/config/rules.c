@@ -1,4 +1,5 @@
 /* What a task is charged: its headers, then [task] rules, then [queue] rules. */
+#include "lib/base/hash.h"
 #include "lib/base/words.h"
 #include "lib/config/config.h"
 #include "lib/config/glob.h"
@@ -96,14 +97,11 @@ static void encode_all(const struct config *config, struct buf *out)
     }
 }
 
-bool config_rules_differ(const struct config *a, const struct config *b)
+int64_t config_rules_digest(const struct config *config)
 {
-    struct buf first = { 0 };
-    struct buf second = { 0 };
-    encode_all(a, &first);
-    encode_all(b, &second);
-    bool differ = !span_equals(buf_span(&first), buf_span(&second));
-    buf_free(&first);
-    buf_free(&second);
-    return differ;
+    struct buf text = { 0 };
+    encode_all(config, &text);
+    uint64_t hash = hash_add(HASH_START, buf_span(&text));
+    buf_free(&text);
+    return (int64_t)(hash >> 8); /* a stored number has at most 18 digits */
 }

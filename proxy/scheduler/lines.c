@@ -69,6 +69,7 @@ static void store(struct line *line, bool present)
     fields_add_int(&record, line->least_bytes);
     fields_add_int(&record, line->most_bytes);
     fields_add_int(&record, line->expires_ms);
+    fields_add_int(&record, line->queue->scheduler->rules_digest);
     buf_add_text(&record, line->key ? line->key : "");
     char *field = xasprintf("%u:%s", line->slot, line->queue->name);
     scheduler_store(line->queue->scheduler, "lines", field, present ? buf_text(&record) : NULL);
@@ -80,15 +81,19 @@ static void store(struct line *line, bool present)
 
 void line_restore(struct scheduler *scheduler, struct span field, struct span record)
 {
-    int64_t slot, priority, least_bytes, most_bytes, expires_ms;
+    int64_t slot, priority, least_bytes, most_bytes, expires_ms, rules_digest;
     if (!span_to_int(span_cut(&field, ':'), &slot) || slot < 0 || slot > 4L * MAX_CLASSES ||
         !fields_take_int(&record, &priority) || !fields_take_int(&record, &least_bytes) ||
-        !fields_take_int(&record, &most_bytes) || !fields_take_int(&record, &expires_ms))
+        !fields_take_int(&record, &most_bytes) || !fields_take_int(&record, &expires_ms) ||
+        !fields_take_int(&record, &rules_digest))
         return;
     struct queue *queue = queue_get(scheduler, field.data);
     if (!queue)
         return;
-    bool keyed = record.len && !map_get(&scheduler->lines, record.data);
+
+    /* Under other rules, its tasks may no longer be of one class. */
+    bool keyed = rules_digest == scheduler->rules_digest && record.len &&
+                 !map_get(&scheduler->lines, record.data);
     struct line *line = line_new(queue, (unsigned)slot, (int)priority, keyed ? record.data : NULL);
     line->least_bytes = least_bytes;
     line->most_bytes = most_bytes;

@@ -214,6 +214,7 @@ struct scheduler *scheduler_open(const struct scheduler_setup *setup, struct err
     *scheduler = (struct scheduler){
         .setup = *setup,
         .config = setup->config,
+        .rules_digest = config_rules_digest(setup->config),
         .endings = { .store = store_ending, .context = scheduler },
         .directives = { .store = store_directive, .context = scheduler },
     };
@@ -269,13 +270,14 @@ void scheduler_close(struct scheduler *scheduler)
 
 void scheduler_configure(struct scheduler *scheduler, const struct config *config)
 {
-    bool rules_changed = config_rules_differ(scheduler->config, config);
+    int64_t earlier_digest = scheduler->rules_digest;
+    scheduler->rules_digest = config_rules_digest(config);
     scheduler->config = scheduler->triage.config = scheduler->fleet->config = config;
     sched_configure(scheduler->sched, config);
     hosts_configure(scheduler);
     workers_configure(scheduler);
     autoscale_configure(scheduler->autoscaler);
-    if (rules_changed)
+    if (scheduler->rules_digest != earlier_digest)
         lines_sort_all(scheduler);
     scheduler_place_soon(scheduler);
 }

@@ -15,6 +15,7 @@
 struct scheduler {
     struct scheduler_setup setup;
     const struct config *config;
+    int64_t rules_digest;
     struct ledger *ledger;
     struct broker *broker;
     struct redis *reports; /* the agents' */

@@ -82,6 +82,20 @@ def test_a_task_that_is_found_running_after_a_crash_is_not_sent_again(site, jour
         assert len(journal.runs(f"task{number}")) == 1
 
 
+def test_rules_that_change_with_a_restart_apply_to_held_tasks(site, journal):
+    daemon = site.headroom(ALPHA)
+    site.send("grows too large", task="rig.other")
+    site.send("behind it")
+    daemon.wait_tasks(held=2)
+
+    daemon.kill()
+    daemon.configure(conf="[task rig.other]\nmemory = 80G")
+    daemon.start()
+    site.worker("w1@alpha")
+    journal.wait_ended("behind it")
+    daemon.wait_tasks(held=1, never_fit=1)
+
+
 def test_a_retry_keeps_its_size_across_a_restart(site, journal):
     scheduler = start_leader(site)
     site.worker("w1@alpha", 4)

@@ -34,7 +34,7 @@ static void check_url(const char *name)
 static void use(const struct config *config, const char *name)
 {
     struct error err;
-    assert(config_may_reload(config, config, &err) && !config_rules_differ(config, config));
+    assert(config_may_reload(config, config, &err) && config_rules_digest(config) >= 0);
 
     char found[NAME_SIZE];
     int priority;

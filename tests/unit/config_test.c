@@ -191,7 +191,8 @@ START_TEST(knows_what_a_reload_changes)
     struct config *current = config_from_text(BEFORE);
     struct config *next = config_from_text(changes[_i].text);
     struct error err;
-    ck_assert(config_rules_differ(current, next) == changes[_i].rules_differ);
+    bool rules_differ = config_rules_digest(current) != config_rules_digest(next);
+    ck_assert(rules_differ == changes[_i].rules_differ);
     ck_assert(config_may_reload(current, next, &err) == !changes[_i].needs_restart);
     ck_assert(!changes[_i].needs_restart || text_starts(err.text, changes[_i].needs_restart));
     config_free(current);
