@@ -103,7 +103,7 @@ static enum wait_reason judge_worker(const struct sched *sched, const struct sch
     const struct sched_host *host = worker->host;
     verdict->queued = MAX(worker->busy - worker->slots + 1, 0);
     if (demand->size.slots == 0)
-        return WAIT_NONE;
+        return worker->slotless < MOST_SLOTLESS ? WAIT_NONE : WAIT_SLOT;
     if (verdict->queued > 0)
         return may_queue(sched, worker, demand) ? WAIT_NONE : WAIT_SLOT;
     if (verdict->guaranteed)

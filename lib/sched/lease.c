@@ -15,6 +15,8 @@ static void account_measured(const struct sched_lease *lease, int sign)
 static void account_slot(const struct sched_lease *lease, int sign)
 {
     lease->worker->busy += sign * lease->demand.size.slots;
+    if (lease->demand.size.slots == 0)
+        lease->worker->slotless += sign;
     if (lease->quick)
         lease->worker->quick += sign * lease->demand.size.slots;
 }
@@ -121,6 +123,7 @@ void sched_lease_yield_slot(struct sched *sched, struct sched_lease *lease)
     give_back(lease, (struct room){ .slots = lease->demand.size.slots }, NULL,
               (struct room){ .slots = lease->beside.slots });
     lease->demand.size.slots = 0;
+    account_slot(lease, 1);
     sched_host_update(sched, lease->worker->host);
     sched_host_touch(sched, lease->worker->host);
 }

@@ -19,6 +19,7 @@
 enum {
     REVIEW_MS = 1000,    /* between looks at what time alone can change */
     PIPELINE_DEPTH = 16, /* very short tasks on one slot */
+    MOST_SLOTLESS = 128, /* on one worker, so that a backlog that expires stays in the broker */
     RECENT_RUNS = 16,
     TRUSTED_RUNS = 3, /* one run may have been a quick failure */
     ROLE_QUEUES = 8,
@@ -164,8 +165,9 @@ struct sched_worker {
     bool open;
     bool process_per_task;
     int64_t slots;
-    int64_t busy;  /* leases that take a slot */
-    int64_t quick; /* those of them that are very short */
+    int64_t busy;     /* leases that take a slot */
+    int64_t quick;    /* those of them that are very short */
+    int64_t slotless; /* the other leases */
     struct sched_queue **queues;
     size_t queue_count;
 };

@@ -172,6 +172,16 @@ START_TEST(a_revoked_task_needs_no_slot_and_a_yielded_slot_is_free)
 }
 END_TEST
 
+START_TEST(a_backlog_that_has_expired_goes_to_a_worker_little_by_little)
+{
+    scene_start("");
+    scene_host("alpha", "memory = 32G", 1);
+    scene_submit("expired", "", 1000, .copies = 200, .slotless = true);
+    scene_expect(2000, "0s 128 x expired -> alpha\n"
+                       "1s 72 x expired -> alpha\n");
+}
+END_TEST
+
 START_TEST(a_segment_is_charged_once_at_its_largest_size)
 {
     scene_start("");
@@ -311,6 +321,7 @@ void unit_add_tests(TCase *tests)
     tcase_add_test(tests, an_overcommitted_host_still_takes_unsized_tasks);
     tcase_add_test(tests, a_draining_host_gets_nothing);
     tcase_add_test(tests, a_revoked_task_needs_no_slot_and_a_yielded_slot_is_free);
+    tcase_add_test(tests, a_backlog_that_has_expired_goes_to_a_worker_little_by_little);
     tcase_add_test(tests, a_segment_is_charged_once_at_its_largest_size);
     tcase_add_test(tests, a_host_that_holds_the_segment_beats_a_better_fit);
     tcase_add_test(tests, a_reservation_fills_as_tasks_end);
