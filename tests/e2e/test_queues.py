@@ -129,3 +129,13 @@ def test_a_key_prefix_on_another_database(bare_site, journal):
     finish_in_turn(site)
     assert daemon.wait_idle()["tasks"]["finished"] == 2
     assert site.broker.redis.client.dbsize() == 0
+
+
+@pytest.mark.only("redis")
+def test_large_messages_behind_small_ones_are_not_taken_all_at_once(site):
+    for size in [1] * 20 + [1_000_000] * 20:
+        site.client(direct=True).send("waits", payload="x" * size)
+    daemon = site.headroom(ALPHA)
+    daemon.wait_tasks(held=40)
+    hands = daemon.state.info("commandstats")["cmdstat_rpush"]["calls"]
+    assert hands >= 3

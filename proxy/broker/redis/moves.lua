@@ -5,6 +5,10 @@
 -- its headers, and the message.
 local READ_BYTES = 2000000
 
+-- The last step of a read may go this much further. A hand that took longer to move than the lock
+-- lasts would end every term.
+local SLACK_BYTES = 8000000
+
 local function unwrap(wrapped)
   local ticket_end = string.find(wrapped, '\n', 1, true)
   local offset, message_start = string.match(wrapped, '^(%d+)[^\n]*\n()', ticket_end + 1)
@@ -46,9 +50,9 @@ local function read_oldest(fetch, most, bytes, visit)
     local found = fetch(count, step)
     for i = #found, 1, -1 do
       visit(found[i])
-      bytes = bytes - #found[i]
+      count, bytes = count + 1, bytes - #found[i]
+      if bytes < -SLACK_BYTES then break end
     end
-    count = count + #found
     if #found < step then break end
     step = step * 4
   end
