@@ -5,6 +5,11 @@
 
 #include "proxy/scheduler/leases.h"
 
+struct draining {
+    bool on;
+    bool again; /* what has passed intake already must do so once more */
+};
+
 /* A managed queue. */
 struct queue {
     struct scheduler *scheduler;
@@ -16,9 +21,8 @@ struct queue {
     int64_t delayed;
     bool delayed_changed;
     char delayed_cursor[24]; /* how far its index has been checked; "" while a check is under way */
-    bool parked_wanted;      /* a directive is waiting for a parked task */
-    bool draining_parked;
-    bool draining_delayed;
+    struct draining draining_parked;
+    struct draining draining_delayed;
 };
 
 struct line {

@@ -54,15 +54,19 @@ void queues_watch(struct scheduler *scheduler)
         scheduler->broker->ops->watch(scheduler->broker, at.key);
 }
 
+static struct draining *draining_of(struct queue *queue, enum place_kind kind)
+{
+    return kind == PLACE_PARKED ? &queue->draining_parked : &queue->draining_delayed;
+}
+
 void queue_drain(struct queue *queue, enum place_kind kind)
 {
     struct broker *broker = queue->scheduler->broker;
-    bool *draining = kind == PLACE_PARKED ? &queue->draining_parked : &queue->draining_delayed;
-    if (kind == PLACE_PARKED)
-        queue->parked_wanted = *draining || !queue->found;
-    if (*draining || !queue->found)
+    struct draining *draining = draining_of(queue, kind);
+    draining->again = draining->on;
+    if (draining->on || !queue->found)
         return;
-    *draining = true;
+    draining->on = true;
     broker->ops->drain(broker, &(struct place){ .kind = kind, .queue = queue->name });
 }
 
@@ -97,12 +101,11 @@ void queues_on_drained(void *context, const struct place *place)
         fleet_taken_back(scheduler->fleet, place->host_queue);
     } else if (place->kind == PLACE_HOLD) {
         line_remove(line_at(scheduler, place));
-    } else if (place->kind == PLACE_DELAY) {
-        queue->draining_delayed = false;
     } else {
-        queue->draining_parked = false;
-        if (queue->parked_wanted)
-            queue_drain(queue, PLACE_PARKED);
+        struct draining *draining = draining_of(queue, place->kind);
+        draining->on = false;
+        if (draining->again)
+            queue_drain(queue, place->kind);
     }
 }
 

@@ -134,7 +134,7 @@ static json_t *report_queue(const struct queue *queue, int64_t now_ms, struct wa
     total->due += due;
     total->delayed += queue->delayed;
     total->never_fit += never_fit;
-    total->busy |= !queue->found || queue->draining_delayed || queue->draining_parked;
+    total->busy |= !queue->found || queue->draining_delayed.on || queue->draining_parked.on;
     return json_pack("{sI sI sI so}", "held", (json_int_t)due + queue->delayed, "running",
                      (json_int_t)queue->running, "demand",
                      (json_int_t)queue->running + due - never_fit, "oldest_wait",

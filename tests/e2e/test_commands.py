@@ -169,6 +169,28 @@ def test_bypass_is_the_way_out_with_the_daemon_dead(site, journal):
     assert sorted(journal.started()) == sorted(["first", *labels])
 
 
+@pytest.mark.only("redis")
+def test_a_bypass_that_is_switched_off_and_on_midway_leaves_no_task_behind(site):
+    count, server = 20000, site.broker.redis.client
+    task_id = site.client(direct=True).send("tomorrow", countdown=86400).id.encode()
+    message = server.rpop("celery")
+    server.lpush("celery", *(message.replace(task_id, b"%d" % n) for n in range(count)))
+    daemon = site.headroom(ALPHA)
+    daemon.wait_tasks(delayed=count)
+
+    def switch(command, *value):
+        server.execute_command(command, "headroom:bypass", *value)
+        database = server.connection_pool.connection_kwargs["db"]
+        assert server.publish(f"headroom:{database}:notices", '{"bypass": true}')
+
+    switch("SET", "on")
+    wait_until(lambda: server.llen("celery"))
+    switch("DEL")
+    daemon.wait_log("the bypass is off")
+    daemon.run("bypass", "on")
+    assert server.llen("celery") == count
+
+
 @pytest.mark.parametrize("direct", [False, True], ids=["door", "direct"])
 def test_bypass_is_the_safe_way_in(site, journal, direct):
     daemon = site.headroom(ALPHA, args=["--bypass"])
