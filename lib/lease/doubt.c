@@ -98,9 +98,11 @@ static void on_task(struct fleet *fleet, struct worker *worker, enum question qu
     if (!lease)
         return;
 
-    /* The replies name no process, so they count only where one alone could have sent them. */
-    if (!lease->announced)
-        lease->process = process_sole(fleet, worker);
+    /* The replies name no process, so they count only where one alone could have sent them. A
+     * clock that was set back makes a process look like its own successor. */
+    struct process *sole = process_sole(fleet, worker);
+    if (!lease->announced || (sole && lease->process && sole->pid == lease->process->pid))
+        lease->process = sole;
     int64_t child_pid = active && worker->process_per_task ? json_get_int(task, "worker_pid") : 0;
     bool new_child = child_pid > 0 && child_pid != lease->child_pid;
     bool was_started = lease->state == LEASE_STARTED;

@@ -152,6 +152,16 @@ START_TEST(a_warm_shutdown_outlasts_its_successors_arrival)
     rig_expect(rig, "a succeeded\n");
 }
 
+START_TEST(a_worker_whose_clock_is_set_back_keeps_its_leases)
+{
+    rig_start_task(rig, "a");
+    rig->started_ms += 5000;
+    rig_run(rig, 100000);
+    rig_expect(rig, "");
+    rig_tell(rig, EVENT_TASK_SUCCEEDED, .id = "a");
+    rig_expect(rig, "a succeeded\n");
+}
+
 START_TEST(a_reconnect_is_no_shutdown)
 {
     rig_start_task(rig, "a");
@@ -245,6 +255,7 @@ void unit_add_tests(TCase *tests)
     tcase_add_loop_test(tests, a_name_that_is_back_in_a_new_process_frees_the_old_ones_leases, 0,
                         2);
     tcase_add_loop_test(tests, a_warm_shutdown_outlasts_its_successors_arrival, 0, 2);
+    tcase_add_test(tests, a_worker_whose_clock_is_set_back_keeps_its_leases);
     tcase_add_test(tests, a_reconnect_is_no_shutdown);
     tcase_add_test(tests, what_a_departed_worker_restores_unstarted_is_free);
     tcase_add_test(tests, on_rabbitmq_a_requeue_is_no_end);
