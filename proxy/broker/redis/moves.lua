@@ -102,7 +102,8 @@ function ops.take(first, last)
       end
       room = room - count
     end
-    lefts[#lefts + 1] = left - count
+    local rest_is_not_due = count < most and bytes > 0
+    lefts[#lefts + 1] = rest_is_not_due and 0 or left - count
   end
   return { pairs_, lefts }
 end
