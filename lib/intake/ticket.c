@@ -52,6 +52,18 @@ bool ticket_decode(struct span text, struct ticket *ticket)
     return good;
 }
 
+void ticket_encode_parked(struct span ticket, const struct error *problem, struct buf *out)
+{
+    fields_add_text(out, problem->text);
+    buf_add_span(out, ticket);
+}
+
+bool ticket_decode_parked(struct span text, struct ticket *ticket, struct error *problem)
+{
+    return fields_take_text(&text, problem->text, sizeof problem->text) &&
+           ticket_decode(text, ticket);
+}
+
 json_t *ticket_json(const struct ticket *ticket, const struct request *request, const char *state)
 {
     struct buf words = { 0 };

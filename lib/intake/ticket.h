@@ -50,5 +50,9 @@ static inline bool ticket_is_finished(const struct ticket *ticket, int64_t now_m
 void ticket_encode(const struct ticket *ticket, struct buf *out);
 bool ticket_decode(struct span text, struct ticket *ticket);
 
+/* The stored form of a parked task: why it is parked, and then its stored ticket. */
+void ticket_encode_parked(struct span ticket, const struct error *problem, struct buf *out);
+bool ticket_decode_parked(struct span text, struct ticket *ticket, struct error *problem);
+
 /* As `headroom tasks --json` shows a task that is charged `request`. */
 json_t *ticket_json(const struct ticket *ticket, const struct request *request, const char *state);

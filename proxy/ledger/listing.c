@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "lib/base/fields.h"
 #include "lib/base/json.h"
 #include "lib/lease/lease_record.h"
 #include "proxy/ledger/keys.h"
@@ -32,8 +31,8 @@ static json_t *read_task(const struct config *config, const char *state, struct 
     struct ticket ticket;
     struct error problem, ignored;
     bool parked = text_equals(state, "parked"), memory_auto;
-    if ((parked && !fields_take_text(&record, problem.text, sizeof problem.text)) ||
-        !ticket_decode(record, &ticket))
+    if (!(parked ? ticket_decode_parked(record, &ticket, &problem)
+                 : ticket_decode(record, &ticket)))
         return NULL;
     struct request request = ticket.asked;
     if (!parked)

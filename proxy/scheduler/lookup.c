@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "lib/base/fields.h"
-
 struct lookup {
     LIST_ENTRY(lookup) link;
     struct scheduler *scheduler;
@@ -21,9 +19,8 @@ static bool read_found(struct scheduler *scheduler, struct span key, struct span
                        struct whereabouts *found)
 {
     bool parked = span_is(key, ledger_key(scheduler->config, "parked").text);
-    if (parked && !fields_take_text(&value, found->problem.text, sizeof found->problem.text))
-        return false;
-    if (!ticket_decode(value, &found->ticket))
+    if (!(parked ? ticket_decode_parked(value, &found->ticket, &found->problem)
+                 : ticket_decode(value, &found->ticket)))
         return false;
     found->queue = map_get(&scheduler->queues, found->ticket.queue);
     found->kind = parked ? PLACE_PARKED : PLACE_HOLD;

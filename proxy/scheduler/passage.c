@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "lib/base/fields.h"
 #include "lib/base/json.h"
 #include "proxy/net/log.h"
 #include "proxy/scheduler/hosts.h"
@@ -92,8 +91,7 @@ static void index_parked(struct scheduler *scheduler, const struct passage *pass
 {
     const struct ticket *ticket = &passage->ticket;
     struct buf record = { 0 };
-    fields_add_text(&record, passage->ruling.why.text);
-    buf_add_span(&record, text);
+    ticket_encode_parked(text, &passage->ruling.why, &record);
     scheduler_store(scheduler, "parked", ticket->id, buf_text(&record));
     buf_free(&record);
     if (!again)
