@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "lib/celery/place.h"
+#include "proxy/broker/redis/channels.h"
 #include "proxy/ledger/keys.h"
 #include "proxy/net/redis.h"
 
@@ -36,7 +37,7 @@ struct probe {
 };
 
 /* One queued command, and the ACL rule that it tests. */
-struct question {
+struct queued_command {
     struct probe *probe;
     char *rule;
 };
@@ -77,12 +78,12 @@ static void note_refusal(struct probe *probe, const char *rule, const char *erro
 
 static void on_answer(void *context, const struct reply *reply)
 {
-    struct question *question = context;
-    struct probe *probe = question->probe;
+    struct queued_command *queued = context;
+    struct probe *probe = queued->probe;
     if (reply_error(reply))
-        note_refusal(probe, question->rule, reply_error(reply));
-    free(question->rule);
-    free(question);
+        note_refusal(probe, queued->rule, reply_error(reply));
+    free(queued->rule);
+    free(queued);
     if (--probe->awaited == 0) {
         tell_permissions(probe);
         finish(probe);
@@ -92,10 +93,10 @@ static void on_answer(void *context, const struct reply *reply)
 /* Takes over `rule`. */
 static void ask(struct probe *probe, char *rule, const char *const *words)
 {
-    struct question *question = xmalloc(sizeof *question);
-    *question = (struct question){ probe, rule };
+    struct queued_command *queued = xmalloc(sizeof *queued);
+    *queued = (struct queued_command){ probe, rule };
     probe->awaited++;
-    redis_call_texts(probe->redis, on_answer, question, words);
+    redis_call_texts(probe->redis, on_answer, queued, words);
 }
 
 static void ask_command(struct probe *probe, char *command)
@@ -147,11 +148,8 @@ static void ask_as_broker(struct probe *probe)
     for (size_t i = 0; i < config->queues.count; i++)
         if (!strpbrk(config->queues.items[i], "?["))
             ask_keys(probe, prefix, config->queues.items[i], "*"); /* and its priorities' keys */
-    int database = config->broker.database;
-    ask_channels(probe, "publish",
-                 xasprintf("%s/%d.%s.pidbox", prefix, database, config->control_exchange));
-    ask_channels(probe, "psubscribe",
-                 xasprintf("%s/%d.%s/*", prefix, database, config->event_exchange));
+    ask_channels(probe, "publish", kombu_control_channel(config));
+    ask_channels(probe, "psubscribe", kombu_event_channel(config, "*"));
 }
 
 static void on_multi(void *context, const struct reply *reply)

@@ -2,6 +2,7 @@
  * pushed to the list that its request names. */
 #include <stdlib.h>
 
+#include "proxy/broker/redis/channels.h"
 #include "proxy/broker/redis/lists.h"
 
 enum {
@@ -91,11 +92,8 @@ bool lists_open_mail(struct lists *lists, struct error *err)
     static const struct redis_handlers listener = { on_listener_up, on_down, on_message };
     static const struct redis_handlers replies = { on_replies_up, on_down, NULL };
     const struct config *config = lists->setup.config;
-    int database = config->broker.database;
-    lists->events_channel =
-        xasprintf("%s/%d.%s/", config->key_prefix, database, config->event_exchange);
-    lists->control_channel =
-        xasprintf("%s/%d.%s.pidbox", config->key_prefix, database, config->control_exchange);
+    lists->events_channel = kombu_event_channel(config, "");
+    lists->control_channel = kombu_control_channel(config);
 
     /* Fixed names, so that a late reply never leaves a list behind for good. */
     lists->reply_list = lists->setup.visitor ? PLACE_PREFIX "roll-call" : PLACE_PREFIX "replies";
