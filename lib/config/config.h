@@ -158,7 +158,9 @@ bool config_split_key(const struct config *config, struct span key, char queue[N
 /* Redis: append the suffix of a priority step's key; nothing for 0. */
 void config_add_priority_suffix(const struct config *config, int priority, struct buf *out);
 
+/* Each is NULL if there is none of that name. */
 const struct role *config_role(const struct config *config, const char *name);
+const struct host_template *config_template(const struct config *config, const char *name);
 
 /* Put the name of the host that a Celery worker runs on into `host`, and return its capacity
  * file. With no file, return NULL; the host is then the part after "@", up to the first dot unless

@@ -145,3 +145,11 @@ const struct host_file *config_host_file(const struct config *config, const char
     copy_short_name(short_name, host);
     return find_by_glob(config, false, host, short_name).file;
 }
+
+const struct host_template *config_template(const struct config *config, const char *name)
+{
+    for (size_t i = 0; i < config->template_count; i++)
+        if (text_equals(config->templates[i].name, name))
+            return &config->templates[i];
+    return NULL;
+}

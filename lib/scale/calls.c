@@ -111,7 +111,7 @@ static void note_stranger(struct scaler *scaler, char *name)
     if (!dash || !span_to_int(span_of(dash + 1), &number))
         return;
     *dash = '\0';
-    int64_t *last = template_find(scaler->config, name) ? template_number(scaler, name) : NULL;
+    int64_t *last = config_template(scaler->config, name) ? template_number(scaler, name) : NULL;
     *dash = '-';
     if (last && number > *last) {
         *last = number;

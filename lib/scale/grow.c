@@ -209,7 +209,7 @@ static void order_for(struct scaler *scaler, struct wants *wants, const char *wh
     wants_sort(wants);
     for (struct map_walk w = map_walk(&scaler->machines); map_next(&w);) {
         const struct machine *machine = w.value;
-        const struct host_template *template = template_find(config, machine->template);
+        const struct host_template *template = config_template(config, machine->template);
         if (template && will_take_work(scaler, machine))
             pack_host(template, wants);
     }

@@ -18,6 +18,8 @@ struct host_view machine_view(const struct scaler *scaler, const struct machine 
 /* The number in the template's last name. */
 int64_t *template_number(struct scaler *scaler, const char *template);
 
+/* scale.c */
+
 void scale_decide(struct scaler *scaler, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Whether `period_ms`, which may be DURATION_NEVER, has passed since `since_ms`. */

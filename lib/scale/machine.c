@@ -10,54 +10,6 @@ const char *machine_state_name(enum machine_state state)
     return names[state];
 }
 
-struct scaler *scale_new(const struct config *config, struct sched *sched,
-                         const struct scale_hooks *hooks, void *context)
-{
-    struct scaler *scaler = xmalloc(sizeof *scaler);
-    *scaler = (struct scaler){ .config = config,
-                               .sched = sched,
-                               .hooks = *hooks,
-                               .context = context,
-                               .changed_ms = INT64_MIN,
-                               .short_ms = INT64_MAX };
-    return scaler;
-}
-
-void scale_free(struct scaler *scaler)
-{
-    if (!scaler)
-        return;
-    map_clear(&scaler->machines, free);
-    map_clear(&scaler->numbers, free);
-    free(scaler);
-}
-
-void scale_step(struct scaler *scaler, int64_t now_ms)
-{
-    const struct autoscale *settings = &scaler->config->autoscale;
-    scaler->now_ms = now_ms;
-    scale_watch(scaler);
-    if (!settings->provider || !scale_elapsed(scaler, scaler->decide_ms, settings->interval_ms) ||
-        (!scaler->has_listed && !settings->dry_run))
-        return;
-    scaler->decide_ms = now_ms;
-    scale_grow(scaler);
-    scale_shrink(scaler);
-}
-
-void scale_decide(struct scaler *scaler, const char *format, ...)
-{
-    struct scale_decision *newest = scaler->decisions;
-    memmove(newest + 1, newest, (SCALE_DECISIONS - 1) * sizeof *newest);
-    scaler->decision_count = MIN(scaler->decision_count + 1, SCALE_DECISIONS);
-    scaler->changed = true;
-
-    newest->time_ms = scaler->now_ms;
-    TEXT_FORMAT(newest->text, sizeof newest->text, format);
-    if (scaler->hooks.decided)
-        scaler->hooks.decided(scaler->context, newest->text);
-}
-
 struct machine *machine_add(struct scaler *scaler, const char *name, const char *template)
 {
     struct machine *machine = xcalloc(1, sizeof *machine);
@@ -121,21 +73,13 @@ static const struct machine *machine_of(const struct scaler *scaler, const char 
 const struct host_template *scale_template(const struct scaler *scaler, const char *host)
 {
     const struct machine *machine = machine_of(scaler, host);
-    return machine ? template_find(scaler->config, machine->template) : NULL;
+    return machine ? config_template(scaler->config, machine->template) : NULL;
 }
 
 bool scale_drains(const struct scaler *scaler, const char *host)
 {
     const struct machine *machine = machine_of(scaler, host);
     return machine && machine->state >= MACHINE_DRAINING;
-}
-
-const struct host_template *template_find(const struct config *config, const char *name)
-{
-    for (size_t i = 0; i < config->template_count; i++)
-        if (text_equals(config->templates[i].name, name))
-            return &config->templates[i];
-    return NULL;
 }
 
 int64_t *template_number(struct scaler *scaler, const char *template)

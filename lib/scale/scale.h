@@ -113,9 +113,6 @@ void scale_step(struct scaler *scaler, int64_t now_ms);
 /* Instead of a step, while what the hosts do cannot be seen: that time is not idle time. */
 void scale_pause(struct scaler *scaler, int64_t now_ms);
 
-/* NULL if there is none of that name. */
-const struct host_template *template_find(const struct config *config, const char *name);
-
 /* The template of a host that is one of the machines, or NULL. */
 const struct host_template *scale_template(const struct scaler *scaler, const char *host);
 

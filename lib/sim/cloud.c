@@ -74,7 +74,7 @@ static void answer(struct cloud *cloud, struct scale_call call)
     struct buf output = { 0 };
     if (call.verb == SCALE_UP) {
         const struct host_template *template =
-            template_find(&cloud->config, call.machine->template);
+            config_template(&cloud->config, call.machine->template);
         struct replay_host *host = replay_add_host(replay, call.machine->name, &template->capacity,
                                                    template, template->slots);
         host->scaled = true;

@@ -1,3 +1,4 @@
+/* Plain data as a pickle, for control requests to workers that accept nothing else. */
 #include "lib/wire/pickle.h"
 #include "lib/wire/pickle_opcodes.h"
 

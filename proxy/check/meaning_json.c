@@ -1,3 +1,4 @@
+/* A configuration as `headroom check --json` prints it. */
 #include "lib/base/json.h"
 #include "lib/config/setting_value.h"
 #include "proxy/check/meaning.h"

@@ -62,7 +62,7 @@ static bool add_copies(struct replay *replay, struct span item, int64_t slots, s
         return fail(err, "--add: %s is not a count from 1 to %d", word_quote(item).text,
                     MOST_COPIES);
 
-    const struct host_template *template = template_find(config, like);
+    const struct host_template *template = config_template(config, like);
     const struct capacity *capacity = template ? &template->capacity : NULL;
     for (size_t i = 0; !capacity && i < config->host_count; i++)
         if (text_equals(config->hosts[i].name, like))

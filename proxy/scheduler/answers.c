@@ -4,6 +4,7 @@
 #include "proxy/ledger/ask.h"
 #include "proxy/net/log.h"
 #include "proxy/scheduler/hosts.h"
+#include "proxy/scheduler/reservations.h"
 #include "proxy/scheduler/why.h"
 #include "proxy/scheduler/workers.h"
 

@@ -175,7 +175,7 @@ static void start_call(struct autoscaler *autoscaler, struct scale_call call)
     struct buf command = { 0 };
     for (size_t i = 0; argv[i]; i++)
         buf_printf(&command, "%s%s", i ? " " : "", argv[i]);
-    const struct host_template *template = argv[3] ? template_find(config, argv[3]) : NULL;
+    const struct host_template *template = argv[3] ? config_template(config, argv[3]) : NULL;
     char *slots = template ? xasprintf("HEADROOM_SLOTS=%" PRId64, template->slots) : NULL;
 
     struct running_call *running = xmalloc(sizeof *running);

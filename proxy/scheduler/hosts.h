@@ -1,4 +1,4 @@
-/* Hosts: their capacity, whether they take tasks, and the room reserved on them. */
+/* Hosts: their capacity, and whether they take tasks. */
 #pragma once
 
 #include "proxy/scheduler/state.h"
@@ -41,11 +41,3 @@ void hosts_open_when_known(struct scheduler *scheduler, int64_t now_ms);
 void hosts_remove_unused(struct scheduler *scheduler);
 void hosts_store_all(struct scheduler *scheduler);
 void hosts_free(struct scheduler *scheduler);
-
-/* reservations.c. A reservation is {"host", "memory", "cpus", "expires"}. */
-
-void reservation_set(struct scheduler *scheduler, const char *name, json_t *reservation);
-bool reservation_remove(struct scheduler *scheduler, const char *name);
-void reservations_expire(struct scheduler *scheduler, int64_t now_ms);
-void reservations_store_all(struct scheduler *scheduler);
-void reservations_free(struct scheduler *scheduler);

@@ -5,6 +5,7 @@
 #include "proxy/scheduler/autoscale.h"
 #include "proxy/scheduler/hosts.h"
 #include "proxy/scheduler/lines.h"
+#include "proxy/scheduler/reservations.h"
 #include "proxy/scheduler/workers.h"
 
 /* Both spans are followed by a NUL. */

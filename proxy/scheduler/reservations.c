@@ -1,4 +1,5 @@
-/* Room that an operator has set aside, with no task. */
+#include "proxy/scheduler/reservations.h"
+
 #include <stdlib.h>
 
 #include "lib/base/json.h"

@@ -9,11 +9,12 @@
 #include "proxy/scheduler/autoscale.h"
 #include "proxy/scheduler/hosts.h"
 #include "proxy/scheduler/lookup.h"
+#include "proxy/scheduler/reservations.h"
 #include "proxy/scheduler/workers.h"
 
 enum {
     REPORT_MS = 250,
-    REPORT_MS_PER_HUNDRED_HOSTS = 50, /* up to: */
+    REPORT_MS_PER_HUNDRED_HOSTS = 50,
     SLOWEST_REPORT_MS = 750,
     REVIEW_MS = 1000,
     EXPIRE_DIRECTIVES_MS = 60000,

@@ -1,3 +1,4 @@
+/* Places as the Redis broker keeps them, and their keys. */
 #include <stdlib.h>
 
 #include "proxy/broker/redis/lists.h"
