@@ -1,4 +1,7 @@
-"""A real cluster of three nodes, each of which is killed in turn. `make test-cluster` runs this."""
+"""A real cluster of three nodes, each of which is killed in turn.
+
+`make test-cluster` runs this, on a Celery that can read quorum queues.
+"""
 import amqp
 import pytest
 from kombu.exceptions import OperationalError
@@ -21,6 +24,11 @@ def start_cluster(site):
     return [first, *others]
 
 
+def is_whole(node, vhost):
+    return all(queue.get("state") == "running" and len(queue["online"]) == 3
+               for queue in node.api("GET", f"queues/{vhost}") if queue["type"] == "quorum")
+
+
 def send_until_confirmed(client, label, **keywords):
     def confirmed():
         try:
@@ -35,12 +43,13 @@ def test_held_and_delayed_tasks_outlive_every_node(bare_site, journal):
     site = bare_site
     servers = start_cluster(site)
     vhost = site.use_rabbitmq(servers[0].node).vhost
-    # Celery before 5.5 cannot read a quorum queue, so the app's own queues are classic, and stop
-    # with their node. They are on the first, which is therefore brought back before work goes on.
+    site.settings.update(
+        task_queues=[{"name": "celery", "queue_arguments": {"x-queue-type": "quorum"}}],
+        broker_transport_options={"confirm_publish": True})
     daemon = site.headroom(ALPHA, proxy={"broker": ";".join(s.node.url(vhost) for s in servers)})
     site.worker()
     daemon.wait_workers(alpha=1)
-    client = site.client(broker_transport_options={"confirm_publish": True})
+    client = site.client()
 
     labels = []
     for turn, victim in enumerate(servers):
@@ -51,16 +60,17 @@ def test_held_and_delayed_tasks_outlive_every_node(bare_site, journal):
         victim.kill()
         during = [f"during{turn}-{number}" for number in range(5)]
         for label in during:
-            send_until_confirmed(client, label, declare=[])
-        daemon.wait_stats(lambda stats: stats["tasks"]["held"] >= 15, "every task held", 120)
+            send_until_confirmed(client, label)
 
-        victim.start()
+        # The two that are left do all the work.
         journal.release(f"blocker{turn}")
         labels += before + during
         journal.wait_ended(*labels, timeout=180)
         daemon.wait_idle()
+        victim.start()
+        wait_until(lambda: is_whole(victim.node, vhost), "every queue to have three members", 120)
 
     assert journal.peak("alpha") == 5 * GIB
     ours = [queue for queue in servers[0].node.api("GET", f"queues/{vhost}?disable_stats=true")
-            if queue["name"].split(".")[1:2] in (["inbox"], ["hold"], ["delay"])]
+            if queue["name"].split(".")[1:2] in (["inbox"], ["hold"], ["delay"], ["host"])]
     assert ours and {queue["type"] for queue in ours} == {"quorum"}

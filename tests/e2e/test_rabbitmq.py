@@ -219,6 +219,19 @@ def test_a_crash_between_publish_and_ack_runs_nothing_twice(site, journal, move)
     assert len(journal.runs("twin")) == 1
 
 
+@on_rabbitmq
+@pytest.mark.slow
+def test_a_confirm_that_never_comes_does_not_stop_the_scheduler(site, journal):
+    relay = site.own(ConfirmLoser(site.broker.port))
+    daemon = one_host(site, proxy={"broker": site.broker.url_at(relay.port)})
+    occupy(site)
+    relay.losing = True
+    site.send("second", "5G")
+    daemon.wait_log("has not confirmed")
+    relay.losing = False
+    finish_in_turn(site)
+
+
 def documented_permissions(who):
     text = (programs.ROOT / "docs/rabbitmq.md").read_text().replace("\\\n", "")
     return re.search(rf"set_permissions {who} +'(.*?)' +'(.*?)' +'(.*?)'", text).groups()

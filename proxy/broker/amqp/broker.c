@@ -46,6 +46,7 @@ static void on_tick(void *context)
         NOTIFY(rabbit, warning, text);
         free(text);
     }
+    rabbit_tend_confirms(rabbit);
     bool audit = ++rabbit->ticks % TICKS_BETWEEN_AUDITS == 0;
     int64_t now_ms = clock_now_ms();
     for (struct map_walk w = map_walk(&rabbit->families); map_next(&w);) {

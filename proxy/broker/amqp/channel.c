@@ -24,6 +24,7 @@ struct channel {
     STAILQ_HEAD(, call) calls;
     struct call *unsent;
     size_t in_flight;
+    int unanswered_s;
 
     /* The message that is arriving: its method, or 0, then what has come of it. */
     uint32_t announced;
@@ -237,6 +238,7 @@ static void on_content(struct channel *channel, const struct amqp_frame *frame)
 
 void rabbit_channel_receive(struct channel *channel, const struct amqp_frame *frame)
 {
+    channel->unanswered_s = 0;
     if (frame->type == AMQP_FRAME_METHOD)
         on_method(channel, frame);
     else if (frame->type != AMQP_FRAME_HEARTBEAT)
@@ -257,6 +259,12 @@ struct channel *rabbit_channel_open(struct link *link, const struct channel_hand
 uint16_t rabbit_channel_number(const struct channel *channel)
 {
     return channel->number;
+}
+
+bool rabbit_channel_is_stuck(struct channel *channel)
+{
+    channel->unanswered_s = channel->in_flight ? channel->unanswered_s + 1 : 0;
+    return channel->unanswered_s > PATIENCE_S;
 }
 
 void rabbit_channel_free(struct channel *channel)

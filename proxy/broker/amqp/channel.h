@@ -8,6 +8,11 @@
 #include "lib/wire/amqp_content.h"
 #include "proxy/broker/amqp/link.h"
 
+enum {
+    /* When a quorum queue changes its leader, a reply or a confirm may never come. */
+    PATIENCE_S = 15,
+};
+
 /* A message as it arrived, in one allocation. Whoever is given it frees it. */
 struct parcel {
     uint64_t tag;
@@ -60,4 +65,5 @@ void rabbit_give_up(struct channel *channel, const struct answer *refused);
 
 /* For link.c. */
 void rabbit_channel_receive(struct channel *channel, const struct amqp_frame *frame);
+bool rabbit_channel_is_stuck(struct channel *channel); /* asked once a second */
 void rabbit_channel_free(struct channel *channel);

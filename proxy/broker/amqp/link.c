@@ -241,6 +241,9 @@ static void on_beat(void *context)
         amqp_frame_finish(&link->output, amqp_frame_begin(&link->output, AMQP_FRAME_HEARTBEAT, 0));
         rabbit_link_flush(link);
     }
+    for (size_t i = 0; i < link->channel_count && !link->paused && !link->blocked; i++)
+        if (rabbit_channel_is_stuck(link->channels[i]))
+            rabbit_link_fail(link, "has left a request unanswered for %d s", PATIENCE_S);
 }
 
 static void on_dialled(void *context, struct socket socket, const char *why)

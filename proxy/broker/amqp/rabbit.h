@@ -151,6 +151,8 @@ struct rabbit {
 
     TAILQ_HEAD(, transfer) unconfirmed;
     uint64_t published;
+    uint64_t awaited; /* the oldest that was unconfirmed at the last tick */
+    int awaited_s;
     LIST_HEAD(, drain) drains;
 };
 
@@ -208,6 +210,7 @@ struct transfer *rabbit_transfer(struct rabbit *rabbit, const struct move *move)
 void rabbit_load(struct transfer *transfer, struct delivery *delivery);
 void rabbit_send_transfers(struct rabbit_queue *queue);
 bool rabbit_has_landed(const struct rabbit_queue *queue, uint64_t first_so_many);
+void rabbit_tend_confirms(struct rabbit *rabbit); /* once a second */
 void rabbit_free_transfers(struct rabbit_queue *queue);
 
 /* reads.c */

@@ -148,6 +148,20 @@ static void on_confirmed(void *context, uint64_t number, bool and_earlier)
     }
 }
 
+void rabbit_tend_confirms(struct rabbit *rabbit)
+{
+    struct link *link = rabbit->links[LINK_PUBLISH];
+    const struct transfer *oldest = TAILQ_FIRST(&rabbit->unconfirmed);
+    if (!oldest || oldest->number != rabbit->awaited || rabbit_link_blocked(link)) {
+        rabbit->awaited = oldest ? oldest->number : 0;
+        rabbit->awaited_s = 0;
+    } else if (++rabbit->awaited_s > PATIENCE_S) {
+        rabbit_link_fail(
+            link, "has not confirmed a task for the queue \"%s\" in %d s; it is safe where it was",
+            oldest->to->name, PATIENCE_S);
+    }
+}
+
 void rabbit_open_moves(struct rabbit *rabbit)
 {
     static const struct channel_handlers handlers = { .confirmed = on_confirmed };
