@@ -14,7 +14,7 @@ enum {
      * looking by itself, and every notice is work for Redis and for each daemon. */
     NEWS_GAP_MS = 2,
     FLOOD_GAP_MS = 15,
-    FLOOD_TASKS = 16,
+    FLOOD_TASKS = 4,
     MAX_RELAYED_SIZES = 1000,
     REFUSAL_LOG_GAP_MS = 1000,
 };

@@ -49,6 +49,7 @@ struct ledger {
     struct waiters gathered;
     struct waiters sent;
     bool in_flight; /* one script at a time: under load, the next one grows meanwhile */
+    bool pressing;  /* something in the batch is not to wait for the next renewal */
     bool failed;
     bool full;
     bool needs_room; /* the batch does */
@@ -113,6 +114,7 @@ bool ledger_holds_lock(struct ledger *ledger)
 
 static void flush_soon(struct ledger *ledger)
 {
+    ledger->pressing = true;
     if (!ledger->in_flight && !timer_is_set(ledger->flush))
         timer_after(ledger->flush, 0);
 }
@@ -144,7 +146,7 @@ static void on_results(void *context, const struct reply *reply)
     }
     ledger->sent.count = 0;
     ledger->in_flight = false;
-    if (word_count(&ledger->batch) || ledger->gathered.count)
+    if (ledger->pressing)
         flush_soon(ledger);
 }
 
@@ -185,6 +187,7 @@ static void flush(void *context)
     ledger->sent = ledger->gathered;
     ledger->gathered = spare;
     ledger->in_flight = true;
+    ledger->pressing = false;
     ledger->sent_ms = clock_now_ms();
     send_batch(ledger, false);
 }
@@ -299,16 +302,29 @@ static void add_waiter(struct ledger *ledger, struct waiter waiter)
     flush_soon(ledger);
 }
 
-void ledger_end(struct ledger *ledger, redis_done *done, void *context)
+static void gather(struct ledger *ledger, bool wants_result)
 {
     int64_t count = (int64_t)word_count(&ledger->command);
-    if (word_count(&ledger->batch) == 0)
-        flush_soon(ledger);
-    buf_add_int(&ledger->batch.bytes, done ? -count : count);
+    buf_add_int(&ledger->batch.bytes, wants_result ? -count : count);
     end_word(&ledger->batch);
     add_words(&ledger->batch, &ledger->command);
+}
+
+void ledger_end(struct ledger *ledger, redis_done *done, void *context)
+{
+    gather(ledger, done != NULL);
     if (done)
         add_waiter(ledger, (struct waiter){ .on_result = done, .context = context });
+    else
+        flush_soon(ledger);
+}
+
+void ledger_release(struct ledger *ledger, const char *field)
+{
+    ledger_begin(ledger, "HDEL");
+    ledger_add_text(ledger, ledger->leases_key.text);
+    ledger_add_text(ledger, field);
+    gather(ledger, false);
 }
 
 void ledger_call_texts(struct ledger *ledger, redis_done *done, void *context,

@@ -68,6 +68,9 @@ enum {
 };
 void ledger_admit(struct ledger *ledger, const struct admission *admission);
 
+/* Delete a lease, along with whatever is sent next. One that a crash leaves is only checked. */
+void ledger_release(struct ledger *ledger, const char *field);
+
 /* Commands kept for another term, to refill a ledger that has been flushed. */
 struct ledger_copy;
 

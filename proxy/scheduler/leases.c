@@ -8,6 +8,10 @@
 #include "proxy/scheduler/lines.h"
 #include "proxy/scheduler/workers.h"
 
+enum {
+    WELL_STOCKED = 8
+}; /* tasks a slot */
+
 bool size_task(struct scheduler *scheduler, const struct ticket *ticket, bool finished,
                struct sizing *sizing, struct error *err)
 {
@@ -201,7 +205,7 @@ void leases_on_ended(void *context, struct lease *lease, const struct lease_end 
               outcome_name(end->outcome));
     agents_on_lease_end(scheduler->agents, lease, end);
     sched_release(scheduler->sched, charge->placed, end->runtime_ms);
-    scheduler_store(scheduler, "leases", field_of(lease), NULL);
+    ledger_release(scheduler->ledger, field_of(lease));
     remember(scheduler, lease, end->outcome, now_ms);
     if (end->outcome != OUTCOME_UNTAKEN) {
         scheduler->tally.totals[TOTAL_FINISHED]++;
@@ -210,7 +214,12 @@ void leases_on_ended(void *context, struct lease *lease, const struct lease_end 
     if (charge->queue)
         charge->queue->running--;
     charge_free(charge);
-    scheduler_place_soon(scheduler);
+
+    /* A worker with very short tasks queued up is refilled several at a time. */
+    if (lease->worker->lease_count > (size_t)lease->worker->slots * WELL_STOCKED)
+        scheduler_place_shortly(scheduler);
+    else
+        scheduler_place_soon(scheduler);
 }
 
 void leases_restore(struct scheduler *scheduler, const char *field, struct span text)
