@@ -90,7 +90,7 @@ struct worker {
     bool other_queues; /* it also takes tasks from queues that are not managed */
 
     bool answers;     /* it has answered a request in this term */
-    bool events_on; /* it has been told to send them */
+    bool events_on;   /* it has been told to send them */
     bool new_process; /* whose queues have not been read yet */
     unsigned unknown; /* questions that must be answered before it opens */
     unsigned wanted;  /* questions for its next round */

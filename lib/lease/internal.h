@@ -41,8 +41,6 @@ struct process *process_meet(struct fleet *fleet, struct worker *worker, int64_t
                              int64_t started_ms);
 void process_heard(struct fleet *fleet, struct worker *worker, struct process *process);
 
-/* It has been heard lately, and has neither left nor been replaced. */
-bool process_is_live(const struct fleet *fleet, const struct process *process);
 unsigned process_count_live(const struct fleet *fleet, const struct worker *worker);
 
 /* The only live one, or NULL. */
@@ -66,7 +64,6 @@ void routes_tick(struct fleet *fleet, struct worker *worker);
 
 /* lease.c */
 
-void lease_finish(struct fleet *fleet, struct lease *lease, const struct lease_end *end);
 void lease_free(struct lease *lease);
 
 /* The worker has it, in `state` at least. */

@@ -80,7 +80,7 @@ void lease_free(struct lease *lease)
     free(lease);
 }
 
-void lease_finish(struct fleet *fleet, struct lease *lease, const struct lease_end *end)
+static void lease_finish(struct fleet *fleet, struct lease *lease, const struct lease_end *end)
 {
     struct lease *before = fleet_lease(fleet, lease->id);
     if (before != lease) {

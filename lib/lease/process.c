@@ -112,7 +112,8 @@ void process_heard(struct fleet *fleet, struct worker *worker, struct process *p
         process->replaced_ms = 0;
 }
 
-bool process_is_live(const struct fleet *fleet, const struct process *process)
+/* It has been heard lately, and has neither left nor been replaced. */
+static bool process_is_live(const struct fleet *fleet, const struct process *process)
 {
     return !process->left_ms && !process->replaced_ms &&
            fleet->now_ms - process->heard_ms <= SILENCE_MS;

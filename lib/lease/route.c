@@ -123,7 +123,7 @@ static void tell_queue(struct fleet *fleet, struct route *route, const char *met
 void routes_release(struct fleet *fleet, struct worker *worker)
 {
     struct route *route;
-    LIST_FOREACH (route, &worker->routes, link)
+    LIST_FOREACH(route, &worker->routes, link)
         if (route->cancelled)
             tell_queue(fleet, route, "add_consumer", route->queue);
 }

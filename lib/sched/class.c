@@ -62,7 +62,7 @@ static void join_line(struct sched *sched, struct sched_class *class, const stru
     class->head.request = &class->request;
     class->rank = head->rank;
     class->since_ms = head->since_ms;
-    fleet_add_up(sched);
+    fit_add_up(sched);
     bool runs_alone = class->head.size.bytes > sched->largest_bytes / 2;
     class->order_ms = head->since_ms - (runs_alone ? HEAD_START_MS : 0);
     class->in_line = true;

@@ -111,8 +111,6 @@ bool amounts_are_same(const struct amounts *a, const struct amounts *b)
 
 int64_t amounts_value(const struct amounts *amounts, const char *name)
 {
-    for (size_t i = 0; i < amounts->count; i++)
-        if (text_equals(amounts->items[i].name, name))
-            return amounts->items[i].value;
-    return 0;
+    const struct amount *amount = amounts_find(amounts, name);
+    return amount ? amount->value : 0;
 }

@@ -28,7 +28,7 @@ static void survey_fits(struct sched *sched)
     map_clear(&sized_hosts, NULL);
 }
 
-void fleet_add_up(struct sched *sched)
+void fit_add_up(struct sched *sched)
 {
     if (sched->total_fleet == sched->fleet)
         return;

@@ -70,7 +70,8 @@ void sched_host_touch(struct sched *sched, struct sched_host *host)
     sched->settled = false;
 }
 
-int64_t sched_host_measured_room(const struct sched_host *host)
+/* UNLIMITED without an agent. */
+static int64_t measured_room(const struct sched_host *host)
 {
     if (host->available_bytes < 0)
         return UNLIMITED;
@@ -93,7 +94,7 @@ void sched_host_update(struct sched *sched, struct sched_host *host)
 {
     struct room before = host->free;
     host->free = room_sub(room_sub(host->capacity, host->charged), host->aside);
-    host->free.bytes = MIN(host->free.bytes, sched_host_measured_room(host));
+    host->free.bytes = MIN(host->free.bytes, measured_room(host));
     host->free.slots = 0;
 
     bool has_opening = false;

@@ -223,7 +223,7 @@ struct sched_lease *sched_next(struct sched *sched, int64_t now_ms, struct place
     if (sched->settled && now_ms < sched->wake_ms)
         return NULL;
 
-    fleet_add_up(sched);
+    fit_add_up(sched);
     roles_sort(sched);
     struct verdict verdict;
     struct sched_class *class = choose(sched, &verdict);

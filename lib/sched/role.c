@@ -1,6 +1,7 @@
 /* Roles: their settings, what they use, and whose turn it is. */
 #include <stdlib.h>
 
+#include "lib/config/glob.h"
 #include "lib/sched/state.h"
 
 struct room role_set(const struct sched_role *role)
@@ -73,7 +74,7 @@ static void note_queues_of_rules(struct sched *sched)
     const struct config *config = sched->config;
     for (size_t i = 0; i < config->queue_rule_count; i++) {
         const struct rule *rule = &config->queue_rules[i];
-        if (!rule->request.role[0] || strpbrk(rule->pattern, "*?["))
+        if (!rule->request.role[0] || glob_is_pattern(rule->pattern))
             continue;
         struct sched_queue *queue = sched_queue_take(sched, rule->pattern);
         role_note_queue(role_find(sched, rule->request.role), queue);

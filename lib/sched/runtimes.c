@@ -46,10 +46,10 @@ void runtimes_learn(struct runtimes *runtimes, int64_t ms)
 {
     /* The time comes from a worker, and is added to others. */
     ms = MIN(ms, (int64_t)UINT32_MAX);
-    runtimes->recent_ms[runtimes->runs++ % RECENT_RUNS] = ms;
+    runtimes->recent_ms[runtimes->runs++ % TIMED_RUNS] = ms;
     runtimes->quick_streak = ms < QUICK_MS ? MIN(runtimes->quick_streak + 1, QUICK_RUNS) : 0;
 
-    int64_t count = (int64_t)MIN(runtimes->runs, RECENT_RUNS);
+    int64_t count = (int64_t)MIN(runtimes->runs, TIMED_RUNS);
     int64_t sum = 0;
     int64_t shortest = ms;
     int64_t longest = ms;

@@ -20,7 +20,7 @@ enum {
     REVIEW_MS = 1000,    /* between looks at what time alone can change */
     PIPELINE_DEPTH = 16, /* very short tasks on one slot */
     MOST_SLOTLESS = 128, /* on one worker, so that a backlog that expires stays in the broker */
-    RECENT_RUNS = 16,
+    TIMED_RUNS = 16,
     TRUSTED_RUNS = 3, /* one run may have been a quick failure */
     ROLE_QUEUES = 8,
 };
@@ -42,7 +42,7 @@ struct runtimes {
     unsigned quick_streak;
     unsigned refs;
     TAILQ_ENTRY(runtimes) unused_link;
-    int64_t recent_ms[RECENT_RUNS];
+    int64_t recent_ms[TIMED_RUNS];
     char name[];
 };
 
@@ -309,9 +309,6 @@ void sched_host_touch(struct sched *sched, struct sched_host *host);
 /* After a change of capacity, abilities, gate or workers. */
 void sched_host_changed(struct sched *sched, struct sched_host *host);
 
-/* UNLIMITED without an agent. */
-int64_t sched_host_measured_room(const struct sched_host *host);
-
 /* What would be free once every lease had ended. */
 struct room sched_host_potential(const struct sched_host *host);
 
@@ -489,7 +486,7 @@ bool claim_allows(const struct sched *sched, const struct sched_worker *worker,
 /* fit.c */
 
 /* Bring the totals up to date. */
-void fleet_add_up(struct sched *sched);
+void fit_add_up(struct sched *sched);
 
 /* Why the request could not run on the host even if that were empty, or WAIT_NONE. */
 enum wait_reason fit_host(const struct sched_host *host, const struct request *request);

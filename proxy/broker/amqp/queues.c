@@ -75,7 +75,7 @@ void rabbit_free_queues(struct rabbit *rabbit)
     map_clear(&rabbit->families, free_family);
 }
 
-bool rabbit_is_idle(const struct rabbit_queue *queue)
+static bool is_idle(const struct rabbit_queue *queue)
 {
     return TAILQ_EMPTY(&queue->transfers) && STAILQ_EMPTY(&queue->reads) && !queue->gets &&
            !queue->in_hand;
@@ -98,7 +98,7 @@ void rabbit_work_on_marked(struct rabbit *rabbit)
         queue->marked = false;
         rabbit_send_transfers(queue);
         rabbit_do_reads(queue);
-        if (queue->retired && !queue->marked && rabbit_is_idle(queue))
+        if (queue->retired && !queue->marked && is_idle(queue))
             free_queue(map_remove(&rabbit->queues, queue->name));
     }
 }
@@ -187,7 +187,7 @@ static void on_audited(void *context, const struct answer *answer)
 {
     struct rabbit_queue *hold = context;
     const amqp_queue_declare_ok_t *seen = answer->fields;
-    if (!rabbit_is_idle(hold) || hold->length > 0 || hold->landed != hold->landed_at_audit)
+    if (!is_idle(hold) || hold->length > 0 || hold->landed != hold->landed_at_audit)
         return;
     if (answer->refusal) {
         hold->presence = QUEUE_UNKNOWN;
@@ -205,7 +205,7 @@ void rabbit_tend_holds(struct family *family, int64_t now_ms)
 {
     for (unsigned slot = family->watched ? family->hold_count : 0; slot-- > 0;) {
         struct rabbit_queue *hold = rabbit_member(family, PLACE_HOLD, slot);
-        if (!rabbit_is_idle(hold) || hold->length > 0) {
+        if (!is_idle(hold) || hold->length > 0) {
             hold->used_ms = now_ms;
             continue;
         }

@@ -172,7 +172,6 @@ struct rabbit_queue *rabbit_queue(struct rabbit *rabbit, const struct place *pla
 struct rabbit_queue *rabbit_member(struct family *family, enum place_kind kind, unsigned slot);
 void rabbit_mark(struct rabbit_queue *queue);
 void rabbit_work_on_marked(struct rabbit *rabbit);
-bool rabbit_is_idle(const struct rabbit_queue *queue);
 
 /* True if it may be used. If not, it is being seen to, and will be marked. */
 bool rabbit_ensure(struct rabbit_queue *queue);
