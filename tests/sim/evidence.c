@@ -72,10 +72,27 @@ static struct lease *adopt(void *context, struct worker *worker, const struct st
     return fleet_add_lease(cluster->fleet, worker, NULL, stray->id, "work", 0, cluster->now_ms);
 }
 
+static bool is_charged(const struct cluster *cluster, const struct job *job)
+{
+    const struct lease *lease = fleet_lease(cluster->fleet, job->id);
+    while (lease && !text_equals(lease->worker->name, job->node->name))
+        lease = lease->twin;
+    return lease != NULL;
+}
+
+static void check_charges(const struct cluster *cluster)
+{
+    for (const struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++)
+        require(job->state != JOB_RUNNING || is_charged(cluster, job), "%s runs with no lease",
+                job->id);
+}
+
+/* Checked at once: the next event might adopt the task again, and hide the gap. */
 static void on_ended(void *context, struct lease *lease, const struct lease_end *end)
 {
     story("%" PRId64 ": the lease of %s ends: %s", ((struct cluster *)context)->now_ms, lease->id,
           outcome_name(end->outcome));
+    check_charges(context);
 }
 
 static void play_broker(struct scene *scene, size_t i)
@@ -126,14 +143,6 @@ static void trouble(struct cluster *cluster, struct node *node)
     }
 }
 
-static bool is_charged(const struct cluster *cluster, const struct job *job)
-{
-    const struct lease *lease = fleet_lease(cluster->fleet, job->id);
-    while (lease && !text_equals(lease->worker->name, job->node->name))
-        lease = lease->twin;
-    return lease != NULL;
-}
-
 /* Returns whether anything is left to do. */
 static bool tick(struct scene *scene, bool troubled)
 {
@@ -150,11 +159,10 @@ static bool tick(struct scene *scene, bool troubled)
         play_broker(scene, i);
     }
     nodes_deliver(cluster, false);
+    check_charges(cluster);
 
     bool unfinished = cluster->fleet->lease_count > 0;
     for (struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++) {
-        require(job->state != JOB_RUNNING || is_charged(cluster, job), "%s runs with no lease",
-                job->id);
         if (job->state == JOB_HELD && job->due_ms <= cluster->now_ms)
             admit(cluster, job);
         unfinished |= job->state != JOB_OVER;

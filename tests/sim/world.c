@@ -105,12 +105,19 @@ static void invent_worker(const struct world *world, struct sim_worker *worker)
     worker->serves[1] = !world->one_queue && chance(50);
 }
 
+/* Not always round, so that a class may have tasks on both sides of it. */
+static int64_t invent_memory(void)
+{
+    int64_t bytes = draw(1, 4) * 8 * GIB;
+    return chance(50) ? bytes : bytes - 3 * GIB / 4;
+}
+
 static void invent_host(struct world *world, struct sim_host *host)
 {
     bool sized = chance(92);
     *host = (struct sim_host){
         .sized = sized,
-        .bytes = sized ? draw(1, 4) * 8 * GIB : 0,
+        .bytes = sized ? invent_memory() : 0,
         .cpu_millis = chance(50) ? draw(2, 8) * 1000 : 0,
         .gpus = sized && world->rich ? draw(0, 3) : 0,
         .cores = world->rich ? (unsigned)draw(0, 4) * 2 : 0,
@@ -254,7 +261,7 @@ static void change_host(struct world *world, struct sim_host *host)
     if (what == 0)
         host->gate = host->gate == HOST_OPEN ? (enum host_gate)draw(1, 2) : HOST_OPEN;
     else if (what == 1 && host->sized)
-        host->bytes = draw(1, 4) * 8 * GIB;
+        host->bytes = invent_memory();
     else if (what == 4)
         host->reserved_bytes = chance(60) ? draw(1, 10) * GIB : 0;
     else if (what == 5)
