@@ -83,13 +83,16 @@ static void encode_rules(const struct rule *rules, size_t count, struct buf *out
     buf_add_char(out, '\n');
 }
 
-/* All that config_resolve() reads. */
+/* All that config_resolve() reads; and roles' limits, since a task above one has its own class. */
 static void encode_all(const struct config *config, struct buf *out)
 {
     encode_rules(config->task_rules, config->task_rule_count, out);
     encode_rules(config->queue_rules, config->queue_rule_count, out);
-    for (size_t i = 0; i < config->role_count; i++)
-        buf_printf(out, "%s\n", config->roles[i].name);
+    for (size_t i = 0; i < config->role_count; i++) {
+        const struct role *role = &config->roles[i];
+        buf_printf(out, "%s:%lld:%lld\n", role->name, (long long)role->limit_memory_bytes,
+                   (long long)role->limit_cpu_millis);
+    }
     for (size_t i = 0; i < config->segment_count; i++) {
         buf_printf(out, "%s:", config->segments[i].name);
         buf_add_int(out, config->segments[i].size_bytes);

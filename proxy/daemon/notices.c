@@ -73,11 +73,21 @@ static void add_queues(json_t *news, const char *key, struct strings *queues)
     strings_free(queues);
 }
 
+/* A queue that only a glob names must be found even by a scheduler that is not listening now. */
+static void register_queues(struct notices *notices)
+{
+    for (size_t i = 0; i < notices->diverted.count; i++)
+        if (!strings_has(&notices->config->queues, notices->diverted.items[i]))
+            redis_call(notices->commands, NULL, NULL, "HSET",
+                       ledger_key(notices->config, "queues").text, notices->diverted.items[i], "");
+}
+
 static void send_news(void *context)
 {
     struct notices *notices = context;
     if (!notices->diverted.count && !notices->purged.count && !notices->sizes)
         return;
+    register_queues(notices);
     json_t *news = json_object();
     add_queues(news, "diverted", &notices->diverted);
     add_queues(news, "purged", &notices->purged);

@@ -16,7 +16,8 @@ struct queue {
     char *name;
     struct line **lines; /* by slot; NULL where it is free */
     size_t slot_count;
-    bool found; /* the broker has said which slots are in use */
+    bool found;      /* the broker has said which slots are in use */
+    bool has_parked; /* or has had, in this term */
     int64_t running;
     int64_t delayed;
     bool delayed_changed;

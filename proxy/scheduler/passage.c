@@ -94,6 +94,9 @@ static void index_parked(struct scheduler *scheduler, const struct passage *pass
     ticket_encode_parked(text, &passage->ruling.why, &record);
     scheduler_store(scheduler, "parked", ticket->id, buf_text(&record));
     buf_free(&record);
+    struct queue *queue = map_get(&scheduler->queues, ticket->queue);
+    if (queue)
+        queue->has_parked = true;
     if (!again)
         log_warning("parked task %s (%s) from queue %s: %s", ticket->id, ticket->name,
                     ticket->queue, passage->ruling.why.text);

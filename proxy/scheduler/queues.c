@@ -8,16 +8,55 @@ enum {
     OVERDUE_MS = 5000
 };
 
+static bool is_idle(const struct queue *queue, const struct map *consumed)
+{
+    for (size_t slot = 0; slot < queue->slot_count; slot++)
+        if (queue->lines[slot])
+            return false;
+    return queue->found && !queue->running && !queue->delayed && !queue->delayed_changed &&
+           !queue->has_parked && !queue->draining_parked.on && !map_get(consumed, queue->name) &&
+           !strings_has(&queue->scheduler->config->queues, queue->name);
+}
+
+static void start_over(void *scheduler)
+{
+    scheduler_end(scheduler, "it has forgotten idle queues, to make room for new ones");
+}
+
+/* Globs can match any number of names over time. A broker watches a queue for a whole term, so the
+ * idle ones are struck from the ledger and the next term does without them. */
+static void make_room(struct scheduler *scheduler, const char *name)
+{
+    if (!scheduler->started || scheduler->forgetting)
+        return;
+    struct map consumed = { 0 };
+    for (struct map_walk at = map_walk(&scheduler->fleet->routes); map_next(&at);)
+        map_put(&consumed, ((const struct route *)at.value)->queue, at.value);
+    for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);) {
+        if (!is_idle(at.value, &consumed))
+            continue;
+        scheduler_store(scheduler, "queues", at.key, NULL);
+        scheduler->forgetting = true;
+    }
+    map_clear(&consumed, NULL);
+    if (scheduler->forgetting)
+        ledger_after(scheduler->ledger, start_over, scheduler);
+    else
+        scheduler_warn(scheduler, "queues", "", WARN_OF_EVENT_MS,
+                       "queue %s is not served, since %d managed queues are in use already; use "
+                       "fewer, or narrow the globs in `queues`",
+                       name, MAX_QUEUES);
+}
+
 struct queue *queue_get(struct scheduler *scheduler, const char *name)
 {
     struct queue *queue = map_get(&scheduler->queues, name);
+    if (queue && scheduler->forgetting)
+        scheduler_store(scheduler, "queues", name, ""); /* it is not idle after all */
     if (queue || !*name || strlen(name) >= NAME_SIZE)
         return queue;
     if (map_count(&scheduler->queues) >= MAX_QUEUES) {
-        scheduler_warn(scheduler, "queues", "", WARN_OF_EVENT_MS,
-                       "queue %s is not served, since there are %d managed queues already; narrow "
-                       "the globs in `queues`",
-                       name, MAX_QUEUES);
+        make_room(scheduler, name);
         return NULL;
     }
     queue = xmalloc(sizeof *queue);

@@ -48,6 +48,7 @@ struct scheduler {
     bool started;
     bool blank; /* the ledger knew nothing, so what runs can be learned only from the workers */
     bool hosts_open;
+    bool forgetting; /* idle queues; the term is about to end */
     int64_t began_ms;
     int64_t reported_ms;
     int64_t reviewed_ms;

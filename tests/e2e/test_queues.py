@@ -1,7 +1,7 @@
 """Several queues, priorities, and what operators do to queues."""
 import pytest
 
-from rig import holds_for
+from rig import holds_for, wait_until
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
                     one_host, send_blocked, send_mixed)
 
@@ -139,3 +139,22 @@ def test_large_messages_behind_small_ones_are_not_taken_all_at_once(site):
     daemon.wait_tasks(held=40)
     hands = daemon.state.info("commandstats")["cmdstat_rpush"]["calls"]
     assert hands >= 3
+
+
+def test_a_globs_queue_is_found_by_a_scheduler_that_starts_later(site):
+    settings = {"queues": "jobs.*"}
+    site.headroom(ALPHA, proxy=settings, args=["--only", "door"])
+    site.send("early", "1G", queue="jobs.new")
+    wait_until(lambda: site.broker.redis.client.hexists("headroom:queues", "jobs.new"),
+               "the door to note the queue")
+    site.headroom(ALPHA, proxy=settings, args=["--only", "scheduler"]).wait_tasks(held=1)
+
+
+@pytest.mark.only("redis")
+def test_idle_queues_make_room_for_new_ones(site, journal):
+    site.broker.redis.client.hset("headroom:queues", mapping={f"jobs.{n}": "" for n in range(1024)})
+    daemon = site.headroom(ALPHA, proxy={"queues": "jobs.*"})
+    site.worker("w1@alpha", args=["--queues", "jobs.new"])
+    site.send("new", "1G", queue="jobs.new")
+    journal.wait_ended("new")
+    daemon.wait_stats(lambda stats: list(stats["queues"]) == ["jobs.new"])
