@@ -51,7 +51,7 @@ static void add_consumer(struct fleet *fleet, const struct standin *worker)
 
 static void on_control(struct fleet *fleet, amqp_bytes_t body)
 {
-    json_t *request = json_loadb(body.bytes, body.len, 0, NULL);
+    json_t *request = standin_read_request(amqp_span(body));
     const char *exchange = NULL;
     const char *key = NULL;
     json_unpack(request, "{s{ss ss}}", "reply_to", "exchange", &exchange, "routing_key", &key);

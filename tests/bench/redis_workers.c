@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "lib/base/json.h"
-#include "lib/celery/control.h"
+#include "lib/celery/envelope.h"
 #include "lib/wire/resp_write.h"
 #include "tests/bench/redis_peer.h"
 #include "tests/bench/standin.h"
@@ -109,7 +109,7 @@ static void on_control(struct fleet *fleet, const redisReply *message)
     const redisReply *payload = message->element[2];
     if (!payload->str || !envelope_read_letter(span_of(payload->str), &letter, &scratch))
         return;
-    json_t *request = control_read(&letter);
+    json_t *request = standin_read_request(letter.body);
     const char *key = json_get_text(json_object_get(request, "reply_to"), "routing_key");
     for (size_t i = 0; i < fleet->count; i++) {
         json_t *reply = standin_obey(&fleet->workers[i].standin, request);

@@ -20,13 +20,14 @@ void standin_init(struct standin *standin, size_t number, size_t host)
     add_queue(standin, "celery");
 }
 
-static bool is_for(const struct standin *standin, const json_t *request)
+json_t *standin_read_request(struct span body)
 {
+    json_t *request = json_loadb(body.data, body.len, 0, NULL), *audience = json_object();
     const json_t *names = json_object_get(request, "destination");
     for (size_t i = 0; i < json_array_size(names); i++)
-        if (text_equals(json_string_value(json_array_get(names, i)), standin->name))
-            return true;
-    return !json_array_size(names);
+        json_object_set_new(audience, json_string_value(json_array_get(names, i)), json_true());
+    json_object_set_new(request, "destination", audience);
+    return request;
 }
 
 static json_t *answer(struct standin *standin, const json_t *request)
@@ -49,7 +50,8 @@ static json_t *answer(struct standin *standin, const json_t *request)
 
 json_t *standin_obey(struct standin *standin, const json_t *request)
 {
-    if (!is_for(standin, request))
+    const json_t *audience = json_object_get(request, "destination");
+    if (json_object_size(audience) && !json_object_get(audience, standin->name))
         return NULL;
     return json_pack("{so}", standin->name, answer(standin, request));
 }

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <time.h>
 
+#include "lib/base/span.h"
+
 enum {
     STANDIN_SLOTS = 4,
     STANDIN_HEARTBEAT_S = 2,
@@ -19,6 +21,9 @@ struct standin {
 
 /* Named wNUMBER@standin-HOST, and consuming the queue "celery". */
 void standin_init(struct standin *standin, size_t number, size_t host);
+
+/* A request, with its destination as a set: one process looks up thousands of names in it. */
+json_t *standin_read_request(struct span body);
 
 /* Carry out a request, and return the body of the reply; NULL if the request is for others. */
 json_t *standin_obey(struct standin *standin, const json_t *request);

@@ -22,7 +22,7 @@ class Standins(Process):
                          site.path("workers"))
         site.start(self)
         if site.door:
-            site.door.wait_workers(**{f"standin-{number}": each for number in range(hosts)})
+            site.door.wait_for(lambda: _open_workers(site.door) == hosts * each, "to find all", 120)
 
     def publish(self, count, mebibytes=1, sizes=1):
         subprocess.run([self._bench.build / "bench/redis_publisher", self._port,
@@ -38,6 +38,11 @@ class Standins(Process):
         self.publish(count, **keywords)
         self.resume()
         self.wait_for(lambda: self.log.split()[-1:] == [str(self._expected)], "to finish", 300)
+
+
+def _open_workers(daemon):
+    stats = daemon.stats()
+    return stats and sum(host["workers"] for host in stats["hosts"].values())
 
 
 def cpu_seconds(process):
