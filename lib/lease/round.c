@@ -135,6 +135,27 @@ static void choose_serializer(struct fleet *fleet)
     }
 }
 
+/* In one request for all: a new leader must tell every worker, and every worker hears each. */
+static void enable_events(struct fleet *fleet)
+{
+    json_t *names = json_array();
+    for (struct map_walk at = map_walk(&fleet->workers); map_next(&at);) {
+        struct worker *worker = at.value;
+        if (worker->events_on || LIST_EMPTY(&worker->routes) ||
+            worker->unknown & QUESTION(ASK_QUEUES))
+            continue;
+        json_array_append_new(names, json_string(worker->name));
+        worker->events_on = true;
+
+        /* What it takes before its events are on can be found only by asking. */
+        worker->wanted |= INTRODUCTION;
+    }
+    struct control_request request = { "enable_events", NULL, names, NULL, fleet->serializer };
+    if (json_array_size(names))
+        fleet->actions.control(fleet->context, &request);
+    json_decref(names);
+}
+
 void rounds_tick(struct fleet *fleet)
 {
     if (!fleet->urgent &&
@@ -143,6 +164,7 @@ void rounds_tick(struct fleet *fleet)
     fleet->polled_ms = fleet->now_ms;
     fleet->rounds++;
     choose_serializer(fleet);
+    enable_events(fleet);
     struct audience audience = { 0 };
     bool all_beat = map_count(&fleet->workers) > 0;
     for (struct map_walk at = map_walk(&fleet->workers); map_next(&at);) {
@@ -168,12 +190,7 @@ void rounds_tick(struct fleet *fleet)
 static void on_queues(struct fleet *fleet, struct worker *worker, const json_t *reply)
 {
     bool settled = routes_on_queues(fleet, worker, reply);
-    if (!LIST_EMPTY(&worker->routes) && !worker->events_on) {
-        /* What it takes before its events are on can be found only by asking. */
-        worker_tell(fleet, worker, "enable_events", NULL);
-        worker->events_on = true;
-        worker->wanted |= INTRODUCTION;
-    }
+    fleet->urgent |= !worker->events_on;
     worker->new_process = false;
 
     /* Read again at once after telling it something, and less often if that does not help. */
