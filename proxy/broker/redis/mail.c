@@ -6,8 +6,9 @@
 #include "proxy/broker/redis/lists.h"
 
 enum {
-    LINKS_NEEDED = 3
-}; /* two subscriptions, and the link for replies */
+    LINKS_NEEDED = 3, /* two subscriptions, and the link for replies */
+    REPLIES_AT_ONCE = 256,
+};
 
 static void on_link_ready(struct lists *lists)
 {
@@ -69,6 +70,26 @@ static void await_reply(struct lists *lists)
                "1");
 }
 
+static void on_further_reply(void *context, const struct reply *reply)
+{
+    struct lists *lists = context;
+    if (reply_span(reply).len)
+        deliver(lists, reply_span(reply), lists->setup.handlers->reply);
+}
+
+/* With a round trip for each, a large fleet's replies would come too late to count. These pops do
+ * not block, or a paused leader's would go on taking its successor's replies. */
+static void on_replies_counted(void *context, const struct reply *reply)
+{
+    struct lists *lists = context;
+    if (!reply)
+        return;
+    for (int64_t i = 0; i < MIN(reply_int(reply), REPLIES_AT_ONCE); i++)
+        redis_call(lists->replies, on_further_reply, lists, "RPOP",
+                   lists_named_key(lists, lists->reply_list));
+    await_reply(lists);
+}
+
 static void on_reply(void *context, const struct reply *reply)
 {
     struct lists *lists = context;
@@ -76,9 +97,13 @@ static void on_reply(void *context, const struct reply *reply)
         on_down(lists, reply_error(reply));
     if (!reply || reply_error(reply))
         return;
-    await_reply(lists);
-    if (reply_count(reply) == 2)
-        deliver(lists, reply_span(reply_at(reply, 1)), lists->setup.handlers->reply);
+    if (reply_count(reply) != 2) {
+        await_reply(lists);
+        return;
+    }
+    redis_call(lists->replies, on_replies_counted, lists, "LLEN",
+               lists_named_key(lists, lists->reply_list));
+    deliver(lists, reply_span(reply_at(reply, 1)), lists->setup.handlers->reply);
 }
 
 static void on_replies_up(void *context)
