@@ -63,11 +63,11 @@ void leases_store_starts(struct scheduler *scheduler);
 void leases_store_all(struct scheduler *scheduler);
 void leases_free(struct scheduler *scheduler);
 
-/* The fleet's actions. */
-struct lease *leases_adopt(void *scheduler, struct worker *worker, const struct stray *stray);
-void leases_on_started(void *scheduler, struct lease *lease);
-void leases_on_sidelined(void *scheduler, struct lease *lease);
-void leases_on_ended(void *scheduler, struct lease *lease, const struct lease_end *end);
+/* The fleet's actions, whose context is the scheduler. */
+struct lease *leases_adopt(void *context, struct worker *worker, const struct stray *stray);
+void leases_on_started(void *context, struct lease *lease);
+void leases_on_sidelined(void *context, struct lease *lease);
+void leases_on_ended(void *context, struct lease *lease, const struct lease_end *end);
 
 /* For strays.c: charge a lease anew for `ticket`, and write it. */
 void lease_recharge(struct scheduler *scheduler, struct lease *lease, const struct ticket *ticket);

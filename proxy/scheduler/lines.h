@@ -67,10 +67,10 @@ void queues_review(struct scheduler *scheduler, int64_t now_ms);
 void queues_store_all(struct scheduler *scheduler);
 void queues_free(struct scheduler *scheduler);
 
-/* The broker's handlers. */
-void queues_on_found(void *scheduler, const char *queue, const int64_t *counts, size_t slot_count);
-void queues_on_drained(void *scheduler, const struct place *place);
-void lines_on_peeked(void *scheduler, const struct place *hold, int64_t length,
+/* The broker's handlers, whose context is the scheduler. */
+void queues_on_found(void *context, const char *name, const int64_t *counts, size_t slot_count);
+void queues_on_drained(void *context, const struct place *place);
+void lines_on_peeked(void *context, const struct place *hold, int64_t length,
                      const struct span *tickets, size_t count);
 
 /* The line for a task's class, new if need be; NULL at MAX_CLASSES. */

@@ -81,8 +81,8 @@ void scheduler_store(struct scheduler *scheduler, const char *table, const char 
 
 /* recover.c */
 
-void recover_begin(void *scheduler);
-void recover_store_all(void *scheduler);
+void recover_begin(void *context);
+void recover_store_all(void *context);
 
 /* answers.c and revoke.c */
 
@@ -91,9 +91,9 @@ void revoke_overheard(struct scheduler *scheduler, const json_t *arguments);
 
 /* intake.c and dispatch.c */
 
-void intake_sort(void *scheduler, struct message *messages, size_t count);
+void intake_sort(void *context, struct message *messages, size_t count);
 void dispatch_all(struct scheduler *scheduler);
-void dispatch_missed(void *scheduler, const struct place *hold, struct span ticket);
+void dispatch_missed(void *context, const struct place *hold, struct span text);
 
 /* report.c and review.c */
 

@@ -28,7 +28,7 @@ void workers_configure(struct scheduler *scheduler);
 void workers_store_all(struct scheduler *scheduler);
 void workers_free(struct scheduler *scheduler);
 
-/* The broker's handlers. */
-void workers_on_event(void *scheduler, const struct letter *letter);
-void workers_on_reply(void *scheduler, const struct letter *letter);
-void workers_on_overheard(void *scheduler, const struct letter *letter);
+/* The broker's handlers, whose context is the scheduler. */
+void workers_on_event(void *context, const struct letter *letter);
+void workers_on_reply(void *context, const struct letter *letter);
+void workers_on_overheard(void *context, const struct letter *letter);
