@@ -1,3 +1,4 @@
+#include "lib/base/json.h"
 #include "tests/unit/fleet_rig.h"
 #include "tests/unit/unit.h"
 
@@ -240,6 +241,26 @@ START_TEST(an_operators_cancel_consumer_counts)
     rig_expect(rig, "cancel_consumer " HOST_QUEUE "\nretire celery\n");
 }
 
+START_TEST(one_request_turns_on_the_events_of_many_workers)
+{
+    static const char *const names[] = { "x@beta", "y@beta" };
+    json_t *saved = json_pack("{s[{si}]}", "processes", "pid", 7);
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        struct worker *worker = fleet_restore_worker(rig->fleet, names[i], saved);
+        fleet_restore_route(rig->fleet, worker, "celery", names[i]);
+        worker->unknown = 0;
+    }
+    json_decref(saved);
+    fleet_tick(rig->fleet, rig->now_ms);
+    int requests = 0;
+    for (size_t i = 0; i < json_array_size(rig->inbox); i++)
+        requests +=
+            text_equals(json_get_text(json_array_get(rig->inbox, i), "method"), "enable_events");
+    ck_assert_int_eq(requests, 1);
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        ck_assert(fleet_restore_worker(rig->fleet, names[i], NULL)->events_on);
+}
+
 void unit_add_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, start, stop);
@@ -263,4 +284,5 @@ void unit_add_tests(TCase *tests)
     tcase_add_test(tests, a_second_delivery_of_a_running_task_is_charged_too);
     tcase_add_test(tests, a_direct_worker_is_taken_off_the_original_until_a_bypass);
     tcase_add_test(tests, an_operators_cancel_consumer_counts);
+    tcase_add_test(tests, one_request_turns_on_the_events_of_many_workers);
 }
