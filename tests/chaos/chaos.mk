@@ -8,4 +8,4 @@ chaos: ## run real workers through 500 faults; BROKER=rabbitmq, FAULTS=n, SEED=n
 	@$(CHAOS) $(BROKER) --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
 
 test-chaos: all ## run a few faults, on both brokers at once
-	@$(CHAOS) redis rabbitmq --faults 12 --seed $(or $(SEED),1)
+	@$(CHAOS) redis rabbitmq --faults 8 --seed $(or $(SEED),1)

@@ -64,7 +64,7 @@ def weather(deployment, options, say):
 def run_on(kind, options):
     """Return the number of failures."""
     def say(text):
-        print(f"{kind}: {text}", flush=True)
+        print(f"{kind}: {text}\n", end="", flush=True)  # in one write: both brokers may speak
     directory = Path(tempfile.mkdtemp(prefix="headroom-chaos-"))
     say(f"seed {options.seed}, {options.faults} faults, files in {directory}")
     with contextlib.closing(Site(directory)) as site:
