@@ -105,6 +105,16 @@ void rabbit_sweep(struct broker *broker, bool on)
             follow_sweeping(w.value);
 }
 
+/* RabbitMQ can leave a quorum queue broken if it is declared while a node is dying or down, so
+ * tiers do not wait for their first task. A glob can match too many queues to give each of them
+ * all. */
+static unsigned tiers_to_declare(const struct family *family)
+{
+    const struct config *config = family->rabbit->setup.config;
+    bool in_advance = config->quorum_queues && strings_has(&config->queues, family->name);
+    return in_advance ? DELAY_TIERS : family->tier_count;
+}
+
 static void start_watching(struct family *family)
 {
     int64_t *counts = xcalloc(family->hold_count + 1, sizeof *counts);
@@ -112,8 +122,9 @@ static void start_watching(struct family *family)
         counts[slot] = rabbit_member(family, PLACE_HOLD, slot)->length;
     if (family->hold_count)
         rabbit_ensure(rabbit_member(family, PLACE_HOLD, family->hold_count - 1));
-    if (family->tier_count)
-        rabbit_ensure(rabbit_member(family, PLACE_DELAY, family->tier_count - 1));
+    unsigned tiers = tiers_to_declare(family);
+    if (tiers)
+        rabbit_ensure(rabbit_member(family, PLACE_DELAY, tiers - 1));
 
     family->watched = true;
     set_consumed(rabbit_member(family, PLACE_INBOX, 0), true);
