@@ -183,11 +183,13 @@ bool worker_complaint(const struct fleet *fleet, const struct worker *worker, st
     if (live > 1 && worker->answers) {
         buf_printf(out, "%u live workers share the node name %s; give each its own with -n", live,
                    worker->name);
-    } else if (live && !worker->answers && worker->heard_ms - worker->met_ms > MUTE_AFTER_MS) {
+    } else if (!worker->answers && now_ms - worker->heard_ms <= SILENCE_MS &&
+               worker->heard_ms - worker->met_ms > MUTE_AFTER_MS) {
         buf_printf(out,
                    "worker %s does not answer remote control, so it gets no tasks; set "
                    "worker_enable_remote_control = True, and check control_exchange and "
-                   "control_serializer",
+                   "control_serializer. If it has just reconnected to Redis, restart it: kombu "
+                   "before 5.4 can hang then",
                    worker->name);
     } else if (!live && worker->lease_count && now_ms - worker->heard_ms > SILENCE_MS) {
         buf_printf(out,
