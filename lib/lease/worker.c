@@ -7,6 +7,7 @@
 
 enum {
     PROMPT_REPLY_MS = 1000,
+    LAST_POP_MS = 1500,
     MUTE_AFTER_MS = 5000,
 };
 
@@ -56,12 +57,23 @@ bool worker_is_responsive(const struct fleet *fleet, const struct worker *worker
     return process_count_live(fleet, worker) > 0;
 }
 
+/* On Redis, a process that has left has a BRPOP pending for up to a second. That would get what is
+ * sent to its successor, and kombu 5.2 would lose it. */
+static bool has_leaver(const struct fleet *fleet, const struct worker *worker)
+{
+    const struct process *process;
+    LIST_FOREACH(process, &worker->processes, link)
+        if (process->left_ms && fleet->now_ms - process->left_ms < LAST_POP_MS)
+            return true;
+    return false;
+}
+
 void worker_update(struct fleet *fleet, struct worker *worker)
 {
     bool responsive = worker_is_responsive(fleet, worker);
     if (!responsive)
         worker->unknown |= SURVEY; /* it may come back changed */
-    bool open = responsive && !worker->unknown;
+    bool open = responsive && !worker->unknown && !has_leaver(fleet, worker);
     if (open == worker->open)
         return;
     worker->open = open;

@@ -6,9 +6,12 @@ from pathlib import Path
 from celery.signals import worker_ready
 
 from .journal import Journal
+from .mend import mend_reconnects
 from .tasks import make_app
 
 app = make_app(json.loads(os.environ["RIG_SETTINGS"]))
+if app.conf.get("rig_mend_reconnects"):
+    mend_reconnects()
 
 
 def _announce(**_: object) -> None:

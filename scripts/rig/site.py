@@ -33,7 +33,6 @@ class Site:
         self.directory = directory
         self.journal = Journal(directory)
         self.settings: dict[str, Any] = {}  # Celery's, for workers and clients made from now on
-        self.redis_worker_args: list[str] = []  # for every worker, if the broker is Redis
         self.door: Headroom | None = None
         self._clients: dict[str, Client] = {}
         self._numbers = itertools.count(1)
@@ -106,8 +105,6 @@ class Site:
                settings: Mapping[str, Any] | None = None, env: Mapping[str, str] | None = None,
                fresh: bool = False, wait: bool = True) -> Worker:
         """Its tasks record `host` as their machine: by default, what follows "@" up to a dot."""
-        if self.broker.kind == "redis":
-            args = [*self.redis_worker_args, *args]
         worker = self.own(Worker(
             name, self.journal, ["--pool", pool, "--concurrency", str(concurrency), *args],
             self.path(name), self._settings(direct, settings),

@@ -69,6 +69,7 @@ class Deployment:
         link = f"{name}-door"
         self.paths[name] = {name, link, door, f"{door}-broker", self.broker.kind}
         settings = {
+            "rig_mend_reconnects": True,
             "broker_url": self._through_link(link, self.broker.url, self.processes[door].port),
             "broker_transport_options": {"confirm_publish": True,
                                          "visibility_timeout": VISIBILITY_TIMEOUT},

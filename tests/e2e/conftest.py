@@ -4,7 +4,6 @@ import os
 import threading
 from multiprocessing.connection import Client, Listener
 
-import kombu
 import pytest
 
 from rig import Site
@@ -76,9 +75,7 @@ def bare_site(request, tmp_path):
     """A site with no broker yet."""
     request.node.site_directory = tmp_path
     with contextlib.closing(Site(tmp_path)) as site:
-        # Before kombu 5.4, a worker that mingles may hang for good as it reconnects to Redis.
-        if kombu.VERSION < (5, 4) and not request.node.get_closest_marker("no_reconnects"):
-            site.redis_worker_args = ["--without-mingle"]
+        site.settings["rig_mend_reconnects"] = not request.node.get_closest_marker("no_reconnects")
         yield site
 
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from rig import holds_for
+from rig import holds_for, wait_until
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
                     one_host, send_blocked, send_mixed, wait_received, wait_warning)
 
@@ -86,8 +86,14 @@ def test_a_rolling_restart_under_load_loses_and_repeats_nothing(site, journal):
     for number, worker in enumerate(workers):
         labels += send_mixed(site, 8, f"round{number}-", seconds=0.4, task="rig.late")
         journal.wait_started(labels[-8])
+        # Celery 5.2 can lose a task that reaches a worker in the same moment as the signal.
+        host = worker.name.partition("@")[2]
+        daemon.run("drain", host)
+        sent = {task["id"] for task in daemon.json("tasks", "--running")["tasks"]}
+        wait_until(lambda: sent <= {run.id for run in journal.runs()}, "all that was sent to start")
         begin_warm_shutdown(worker)
         site.worker(worker.name)
+        daemon.run("undrain", host)
     assert_ran_once_within_capacity(journal, labels)
     daemon.wait_idle()
 

@@ -146,6 +146,8 @@ START_TEST(a_warm_shutdown_outlasts_its_successors_arrival)
     rig_tell(rig, EVENT_WORKER_OFFLINE);
     ck_assert(!rig_worker(rig)->open);
     rig_restart(rig, next_pids[_i]);
+    rig_run(rig, 1000);
+    ck_assert(!rig_worker(rig)->open); /* the old one's last BRPOP would take the task */
     rig_run(rig, 50000);
     rig_expect(rig, "add_consumer " HOST_QUEUE "\n");
     ck_assert(rig_worker(rig)->open);
