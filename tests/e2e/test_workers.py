@@ -33,6 +33,7 @@ def test_a_dead_workers_room_is_kept_until_the_operator_forgets_it(site, journal
     doomed = site.worker("w1@alpha")
     occupy(site)
     assert "alpha" in daemon.run("forget", "alpha", status=1).stderr
+    daemon.wait_workers(alpha=1)
     doomed.kill()
     daemon.wait_stats(lambda stats: stats["hosts"]["alpha"]["state"] == "down")
 
