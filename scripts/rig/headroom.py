@@ -82,13 +82,17 @@ class Headroom(Process):
 
     def wait_stats(self, probe: Callable[[Any], object], what: str = "the expected stats",
                    timeout: float = PATIENCE) -> Any:
-        """Return the first stats that `probe` accepts. A missing key counts as not yet."""
+        """Return the first stats, written from now on, that `probe` accepts.
+
+        Older ones could show the wanted state by chance. A missing key counts as not yet.
+        """
+        now = time.time()
         stats = None
 
         def check() -> object:
             nonlocal stats
             try:
-                return (stats := self.stats()) and probe(stats)
+                return (stats := self.stats()) and stats["updated"] > now and probe(stats)
             except (LookupError, redis.ConnectionError):
                 return False
         try:
@@ -102,9 +106,8 @@ class Headroom(Process):
         return self.wait_stats(lambda stats: counts.items() <= stats["tasks"].items(), str(counts))
 
     def wait_idle(self) -> Any:
-        """Wait, in stats written from now on, until nothing is held and no lease is left."""
-        now = time.time()
-        return self.wait_stats(lambda stats: stats["updated"] > now and not stats["tasks"]["held"]
+        """Wait until nothing is held and no lease is left."""
+        return self.wait_stats(lambda stats: not stats["tasks"]["held"]
                                and not stats["tasks"]["running"], "no task held or running")
 
     def wait_workers(self, **counts: int) -> Any:
