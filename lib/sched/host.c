@@ -98,8 +98,9 @@ void sched_host_update(struct sched *sched, struct sched_host *host)
     host->free.slots = 0;
 
     bool has_opening = false;
-    const struct sched_worker *worker;
+    struct sched_worker *worker;
     LIST_FOREACH(worker, &host->workers, link) {
+        sched_worker_take_stock(worker);
         host->free.slots += sched_worker_free_slots(worker);
         has_opening |= worker->quick > 0 && sched_worker_can_pipeline(worker);
     }

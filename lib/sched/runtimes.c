@@ -42,8 +42,10 @@ void runtimes_drop(struct sched *sched, struct runtimes *runtimes)
         TAILQ_INSERT_TAIL(&sched->unused_runtimes, runtimes, unused_link);
 }
 
-void runtimes_learn(struct runtimes *runtimes, int64_t ms)
+void runtimes_learn(struct runtimes *runtimes, int64_t ms, int64_t now_ms)
 {
+    pace_note(&runtimes->ends, now_ms);
+
     /* The time comes from a worker, and is added to others. */
     ms = MIN(ms, (int64_t)UINT32_MAX);
     runtimes->recent_ms[runtimes->runs++ % TIMED_RUNS] = ms;
@@ -67,4 +69,9 @@ void runtimes_learn(struct runtimes *runtimes, int64_t ms)
 bool runtimes_are_quick(const struct runtimes *runtimes)
 {
     return runtimes->quick_streak == QUICK_RUNS;
+}
+
+bool runtimes_are_streaming(const struct runtimes *runtimes, int64_t now_ms)
+{
+    return runtimes->typical_ms == 0 && pace_is_flood(&runtimes->ends, now_ms);
 }

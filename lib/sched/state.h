@@ -13,6 +13,7 @@
 #include <sys/queue.h>
 
 #include "lib/base/map.h"
+#include "lib/base/pace.h"
 #include "lib/sched/room.h"
 #include "lib/sched/view.h"
 
@@ -40,6 +41,7 @@ struct runtimes {
     uint64_t runs;
     uint64_t improvements; /* how often it has come to promise an earlier end */
     unsigned quick_streak;
+    struct pace ends;
     unsigned refs;
     TAILQ_ENTRY(runtimes) unused_link;
     int64_t recent_ms[TIMED_RUNS];
@@ -168,6 +170,8 @@ struct sched_worker {
     int64_t busy;     /* leases that take a slot */
     int64_t quick;    /* those of them that are very short */
     int64_t slotless; /* the other leases */
+    int64_t given_ms; /* when it was last given a task */
+    bool stocked;     /* it has been filled with very short tasks, and has not yet done half */
     struct sched_queue **queues;
     size_t queue_count;
 };
@@ -291,8 +295,11 @@ void sched_queue_drop(struct sched *sched, struct sched_queue *queue);
 
 struct runtimes *runtimes_take(struct sched *sched, const char *name);
 void runtimes_drop(struct sched *sched, struct runtimes *runtimes);
-void runtimes_learn(struct runtimes *runtimes, int64_t ms);
+void runtimes_learn(struct runtimes *runtimes, int64_t ms, int64_t now_ms);
 bool runtimes_are_quick(const struct runtimes *runtimes);
+
+/* Such tasks are ending in a flood right now, and take less than a millisecond each. */
+bool runtimes_are_streaming(const struct runtimes *runtimes, int64_t now_ms);
 
 /* Whether history says that a run started now ends within `ms`. */
 static inline bool runtimes_end_within(const struct runtimes *runtimes, int64_t ms)
@@ -323,6 +330,7 @@ bool sched_worker_serves(const struct sched_worker *worker, const struct sched_q
 bool sched_worker_takes(const struct sched_worker *worker, const struct demand *demand);
 bool sched_worker_serves_role(const struct sched_worker *worker, const struct sched_role *role);
 bool sched_worker_can_pipeline(const struct sched_worker *worker);
+void sched_worker_take_stock(struct sched_worker *worker); /* after its leases or slots change */
 
 static inline int64_t sched_worker_free_slots(const struct sched_worker *worker)
 {

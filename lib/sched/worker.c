@@ -27,8 +27,14 @@ bool sched_worker_serves_role(const struct sched_worker *worker, const struct sc
 
 bool sched_worker_can_pipeline(const struct sched_worker *worker)
 {
-    int64_t quick_slots = worker->slots - (worker->busy - worker->quick);
-    return worker->open && worker->quick < quick_slots * PIPELINE_DEPTH;
+    return worker->open && !worker->stocked;
+}
+
+/* Refilled one by one, a worker would cost RabbitMQ a write to disk for each task. */
+void sched_worker_take_stock(struct sched_worker *worker)
+{
+    int64_t depth = (worker->slots - (worker->busy - worker->quick)) * PIPELINE_DEPTH;
+    worker->stocked = worker->quick >= depth || (worker->stocked && worker->quick > depth / 2);
 }
 
 static void count_slots(struct slot_count *count, const struct sched_worker *worker)

@@ -8,10 +8,6 @@
 #include "proxy/scheduler/lines.h"
 #include "proxy/scheduler/workers.h"
 
-enum {
-    WELL_STOCKED = 8
-}; /* tasks a slot */
-
 bool size_task(struct scheduler *scheduler, const struct ticket *ticket, bool finished,
                struct sizing *sizing, struct error *err)
 {
@@ -214,12 +210,7 @@ void leases_on_ended(void *context, struct lease *lease, const struct lease_end 
     if (charge->queue)
         charge->queue->running--;
     charge_free(charge);
-
-    /* A worker with very short tasks queued up is refilled several at a time. */
-    if (lease->worker->lease_count > (size_t)lease->worker->slots * WELL_STOCKED)
-        scheduler_place_shortly(scheduler);
-    else
-        scheduler_place_soon(scheduler);
+    scheduler_place_soon(scheduler);
 }
 
 void leases_restore(struct scheduler *scheduler, const char *field, struct span text)

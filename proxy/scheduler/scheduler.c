@@ -13,7 +13,6 @@
 #include "proxy/scheduler/workers.h"
 
 enum {
-    SHORTLY_MS = 20,
     REPORT_MS = 250,
     REPORT_MS_PER_HUNDRED_HOSTS = 50,
     SLOWEST_REPORT_MS = 750,
@@ -25,12 +24,6 @@ void scheduler_place_soon(struct scheduler *scheduler)
 {
     if (scheduler->started && !timer_is_set(scheduler->soon))
         timer_after(scheduler->soon, 0);
-}
-
-void scheduler_place_shortly(struct scheduler *scheduler)
-{
-    if (!timer_is_set(scheduler->shortly))
-        timer_after(scheduler->shortly, SHORTLY_MS);
 }
 
 void scheduler_end(struct scheduler *scheduler, const char *why)
@@ -234,7 +227,6 @@ struct scheduler *scheduler_open(const struct scheduler_setup *setup, struct err
     struct nonce nonce = nonce_new();
     scheduler->tick = timer_new(setup->loop, on_tick, scheduler);
     scheduler->soon = timer_new(setup->loop, on_soon, scheduler);
-    scheduler->shortly = timer_new(setup->loop, on_soon, scheduler);
     scheduler->ending = timer_new(setup->loop, on_ending, scheduler);
     scheduler->sched = sched_new(setup->config);
     scheduler->fleet = fleet_new(setup->config, &workers_actions, scheduler,
@@ -261,7 +253,6 @@ void scheduler_close(struct scheduler *scheduler)
     close_links(scheduler);
     timer_free(scheduler->tick);
     timer_free(scheduler->soon);
-    timer_free(scheduler->shortly);
     timer_free(scheduler->ending);
     lookups_free(scheduler);
     queues_free(scheduler);

@@ -39,7 +39,6 @@ struct scheduler {
 
     struct timer *tick;
     struct timer *soon; /* one pass of placement for a burst of events */
-    struct timer *shortly;
     struct timer *ending;
     struct error why_ended;
     size_t tables_read;
@@ -63,7 +62,6 @@ struct scheduler {
 
 /* Something has changed that may let a task start. */
 void scheduler_place_soon(struct scheduler *scheduler);
-void scheduler_place_shortly(struct scheduler *scheduler); /* where there is no hurry */
 void scheduler_end(struct scheduler *scheduler, const char *why);
 void scheduler_start_if_ready(struct scheduler *scheduler);
 

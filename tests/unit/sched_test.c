@@ -307,6 +307,42 @@ START_TEST(very_short_tasks_do_not_keep_a_slot_from_an_older_task)
 }
 END_TEST
 
+START_TEST(a_worker_full_of_very_short_tasks_gets_more_when_half_are_done)
+{
+    scene_start("");
+    scene_host("alpha", "memory = 32G", 1);
+    scene_submit("blink", "", 5, .copies = 20);
+    scene_skip(1000);
+    for (int64_t ms = 1; ms <= 16; ms++)
+        scene_submit("blink", "", ms);
+    scene_submit("blink", "", 15, .copies = 20);
+    scene_expect(1007, "1s 16 x blink -> alpha\n");
+    scene_expect(1008, "1s 8 x blink -> alpha\n");
+}
+END_TEST
+
+static const struct {
+    int64_t ms, pause_ms;
+    const char *log;
+} streams[] = {
+    { 0, 0, "20ms 8 x blink -> alpha\n" },
+    { 1, 0, "20ms 2 x blink -> alpha\n20ms 2 x blink -> beta\n20ms 4 x blink -> gamma\n" },
+    { 0, 100, "120ms 2 x blink -> alpha\n120ms 2 x blink -> beta\n120ms 4 x blink -> gamma\n" },
+};
+
+START_TEST(only_a_running_stream_of_instant_tasks_stays_together)
+{
+    scene_start("");
+    scene_host("alpha", "memory = 8G", 2);
+    scene_host("beta", "memory = 16G", 2);
+    scene_host("gamma", "memory = 32G", 4);
+    scene_submit("blink", "memory=1M", streams[_i].ms, .copies = 100);
+    scene_skip(20 + streams[_i].pause_ms);
+    scene_submit("blink", "memory=1M", FOREVER, .copies = 8);
+    scene_expect(200, streams[_i].log);
+}
+END_TEST
+
 void unit_add_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, NULL, scene_end);
@@ -330,4 +366,7 @@ void unit_add_tests(TCase *tests)
     tcase_add_test(tests, memory_kept_by_idle_children_blocks_nothing_for_ever);
     tcase_add_test(tests, very_short_tasks_queue_behind_their_like_only);
     tcase_add_test(tests, very_short_tasks_do_not_keep_a_slot_from_an_older_task);
+    tcase_add_test(tests, a_worker_full_of_very_short_tasks_gets_more_when_half_are_done);
+    tcase_add_loop_test(tests, only_a_running_stream_of_instant_tasks_stays_together, 0,
+                        COUNT_OF(streams));
 }
