@@ -118,6 +118,10 @@ static void note_queue(struct notices *notices, struct strings *list, const char
 static void on_diverted(void *context, const char *queue)
 {
     struct notices *notices = context;
+
+    /* RabbitMQ pushes what reaches an inbox, so the scheduler need only learn of new queues. */
+    if (config_is_amqp(notices->config) && strings_has(&notices->config->queues, queue))
+        return;
     notices->diverted_tasks++;
     note_queue(notices, &notices->diverted, queue);
 }

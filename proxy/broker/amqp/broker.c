@@ -22,7 +22,7 @@ static void run(void *context)
     rabbit->running = false;
     rabbit_send_acks(&rabbit->consumed);
     rabbit_send_acks(&rabbit->got);
-    rabbit_link_pause(rabbit->links[LINK_INTAKE], rabbit->consumed.bytes > HAND_BYTES);
+    rabbit_steer_intake(rabbit);
     for (size_t i = 0; i < LINKS; i++)
         rabbit_link_flush(rabbit->links[i]);
     timer_stop(rabbit->soon);
@@ -132,6 +132,7 @@ static void close_broker(struct broker *broker)
     dialer_free(rabbit->dialer);
     timer_free(rabbit->soon);
     timer_free(rabbit->tick);
+    timer_free(rabbit->rest);
     buf_free(&rabbit->scratch);
     free(rabbit);
 }
@@ -171,6 +172,7 @@ struct broker *amqp_broker_open(const struct broker_setup *setup, struct error *
     rabbit->setup = *setup;
     rabbit->dialer = dialer;
     rabbit->soon = timer_new(setup->loop, run, rabbit);
+    rabbit->rest = timer_new(setup->loop, run, rabbit);
     rabbit->tick = timer_new(setup->loop, on_tick, rabbit);
     rabbit_hand_init(&rabbit->consumed);
     rabbit_hand_init(&rabbit->got);

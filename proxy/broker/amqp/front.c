@@ -5,8 +5,9 @@
 
 enum {
     KEPT_MS = 50,
-    MOST_GETS = 32,    /* in flight, for one queue */
-    MOST_IN_HAND = 512 /* of one queue */
+    KEPT_IN_FLOOD_MS = 125, /* after the last move; less than a door rests within a purge */
+    MOST_GETS = 32,         /* in flight, for one queue */
+    MOST_IN_HAND = 512      /* of one queue */
 };
 
 /* A queue with nothing in hand may always get one, or a full hand could wait for it for ever. */
@@ -25,6 +26,15 @@ struct delivery *rabbit_pop_front(struct rabbit_queue *queue)
     STAILQ_REMOVE_HEAD(&queue->front, in_line);
     queue->front_count--;
     return delivery;
+}
+
+struct delivery *rabbit_take_head(struct rabbit_queue *queue)
+{
+    int64_t now_ms = clock_now_ms();
+    pace_note(&queue->heads, now_ms);
+    if (pace_is_flood(&queue->heads, now_ms))
+        timer_after(queue->put_back, KEPT_IN_FLOOD_MS);
+    return rabbit_pop_front(queue);
 }
 
 static void put_back(void *context)
@@ -58,7 +68,7 @@ static void add_to_front(struct rabbit_queue *queue, struct parcel *parcel)
     STAILQ_INSERT_TAIL(&queue->front, delivery, in_line);
     if (!queue->put_back)
         queue->put_back = timer_new(rabbit->setup.loop, put_back, queue);
-    if (queue->front_count++ == 0)
+    if (queue->front_count++ == 0 && !timer_is_set(queue->put_back))
         timer_after(queue->put_back, KEPT_MS);
 
     /* One giant should not slow its queue for ever, but may have company further back. */

@@ -3,6 +3,11 @@
 #include "lib/wire/amqp_carry.h"
 #include "proxy/broker/amqp/rabbit.h"
 
+enum {
+    REST_MS = 15,
+    AMPLE_BYTES = 8192, /* more may lie behind a read of this size, so no rest follows it */
+};
+
 static enum task_verdict read_task(struct rabbit *rabbit, const struct parcel *parcel,
                                    struct message *message)
 {
@@ -54,8 +59,22 @@ void rabbit_run_intake(struct rabbit *rabbit)
         NOTIFY(rabbit, intake, rabbit->batch, count);
 }
 
+/* RabbitMQ syncs its disk for each batch that is filed, however small. So a flood of tasks that
+ * have to wait anyway is left to gather. */
+void rabbit_steer_intake(struct rabbit *rabbit)
+{
+    if (rabbit->fresh_bytes && rabbit->fresh_bytes < AMPLE_BYTES &&
+        pace_is_flood(&rabbit->filings, clock_now_ms()))
+        timer_after(rabbit->rest, REST_MS);
+    rabbit->fresh_bytes = 0;
+    rabbit_link_pause(rabbit->links[LINK_INTAKE],
+                      timer_is_set(rabbit->rest) || rabbit->consumed.bytes > HAND_BYTES);
+}
+
 void rabbit_move(struct broker *broker, struct message *message, const struct move *move)
 {
     struct rabbit *rabbit = (struct rabbit *)broker;
+    if (move->to.kind == PLACE_HOLD)
+        pace_note(&rabbit->filings, clock_now_ms());
     rabbit_load(rabbit_transfer(rabbit, move), rabbit->batch_deliveries[message - rabbit->batch]);
 }

@@ -56,6 +56,9 @@ static void on_mailbox_lost(void *context, const char *consumer)
     rabbit_link_fail(rabbit->links[LINK_MANAGE], "has lost the queue \"%s\"", consumer);
 }
 
+/* Matches every event that we read, and costs RabbitMQ less to route than "#". */
+#define EVENT_KEYS "*.*"
+
 /* Exclusive, so that it goes with the connection. RabbitMQ 4.3 allows no other transient queue. */
 static void open_mailbox(struct rabbit *rabbit, enum mailbox mailbox, const char *word)
 {
@@ -66,7 +69,8 @@ static void open_mailbox(struct rabbit *rabbit, enum mailbox mailbox, const char
     amqp_queue_declare_t queue = { .queue = amqp_text(name), .exclusive = true };
     amqp_queue_bind_t bind = { .queue = queue.queue,
                                .exchange = exchange.exchange,
-                               .routing_key = amqp_text(mailbox == MAILBOX_EVENTS ? "#" : name) };
+                               .routing_key =
+                                   amqp_text(mailbox == MAILBOX_EVENTS ? EVENT_KEYS : name) };
     rabbit_ask(rabbit->mail, AMQP_EXCHANGE_DECLARE_METHOD, &exchange, NULL, NULL);
     rabbit_ask(rabbit->mail, AMQP_QUEUE_DECLARE_METHOD, &queue, NULL, NULL);
     rabbit_ask(rabbit->mail, AMQP_QUEUE_BIND_METHOD, &bind, NULL, NULL);

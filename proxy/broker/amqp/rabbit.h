@@ -13,6 +13,7 @@
 #include <sys/queue.h>
 
 #include "lib/base/map.h"
+#include "lib/base/pace.h"
 #include "lib/wire/amqp_topology.h"
 #include "proxy/broker/amqp/channel.h"
 #include "proxy/broker/broker.h"
@@ -80,6 +81,7 @@ struct rabbit_queue {
     struct deliveries front;
     size_t front_count;
     struct timer *put_back;
+    struct pace heads;       /* of those moved */
     size_t returned;         /* put back, and not got since */
     size_t gets;             /* in flight */
     uint64_t landed_at_get;  /* when the oldest of those was sent */
@@ -145,6 +147,9 @@ struct rabbit {
     int64_t consumer_priority;
 
     struct deliveries for_intake;
+    size_t fresh_bytes;  /* consumed in this turn */
+    struct pace filings; /* of tasks that have to wait */
+    struct timer *rest;  /* while it is set, no task is read */
     struct message batch[INTAKE_BATCH];
     struct delivery *batch_deliveries[INTAKE_BATCH];
     struct buf scratch;
@@ -200,6 +205,7 @@ void rabbit_tend_original(struct family *family, int64_t now_ms);
 
 /* intake.c */
 void rabbit_run_intake(struct rabbit *rabbit);
+void rabbit_steer_intake(struct rabbit *rabbit); /* at the end of a turn */
 void rabbit_move(struct broker *broker, struct message *message, const struct move *move);
 
 /* transfers.c. A transfer takes its place in line at once, and is then given its message, or NULL
@@ -241,6 +247,9 @@ void rabbit_free_drains(struct rabbit *rabbit);
 bool rabbit_may_get(const struct rabbit_queue *queue);
 void rabbit_get(struct rabbit_queue *queue);
 struct delivery *rabbit_pop_front(struct rabbit_queue *queue);
+
+/* The same for a task that is to run. While those go in a flood, the rest stay in hand. */
+struct delivery *rabbit_take_head(struct rabbit_queue *queue);
 
 /* mail.c */
 void rabbit_open_mail(struct rabbit *rabbit);

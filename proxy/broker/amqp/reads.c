@@ -140,7 +140,7 @@ static bool move_head(struct rabbit_queue *queue, struct read *read)
     bool found =
         read->transfer && head && span_equals(carry_ticket(&head->parcel->content), ticket);
     if (read->transfer)
-        rabbit_load(read->transfer, found ? rabbit_pop_front(queue) : NULL);
+        rabbit_load(read->transfer, found ? rabbit_take_head(queue) : NULL);
     if (!found)
         NOTIFY(queue->rabbit, missed, &read->place, ticket);
     return true;
