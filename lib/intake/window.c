@@ -62,6 +62,8 @@ void window_pop(struct window *window)
     window->popped += !head->in_hand;
     window->length--;
     free(head->ticket);
+    if (known(window) == 0 && window->length > 0)
+        window->reach = MIN(reach(window) * 2, WINDOW_MOST);
 }
 
 size_t window_wants(struct window *window)
@@ -84,8 +86,6 @@ void window_peeked(struct window *window, int64_t length, const struct span *tic
     window->peeking = false;
     if (window->spoilt)
         return;
-    if (known(window) == 0 && window->popped)
-        window->reach = MIN(reach(window) * 2, WINDOW_MOST);
     length += window->pushed - window->popped;
     size_t used = (size_t)window->popped;
     if (window->unsure || length != window->length || count > used + known(window)) {

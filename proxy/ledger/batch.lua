@@ -1,10 +1,13 @@
 -- Runs a leader's commands, if it still leads.
--- KEYS[1] is the lock. ARGV is the token, the lock's time, and whether the commands need Redis to
--- have room; then for each command its number of words (negative if its result is wanted) and the
--- words. Returns whether Redis is full, and then the results.
+-- KEYS are the lock, the leases and the stream of admissions. ARGV is the token, the lock's time,
+-- and whether the commands need Redis to have room; then for each command its number of words
+-- (negative if its result is wanted) and the words. Returns whether Redis is full, and then the
+-- results.
 --
 -- A command that is a function in `ops` gets the indexes of its first and last argument. It
 -- returns its result, and may add how many of the following commands to skip.
+local ADMISSIONS_KEPT = '10000'
+
 local full = 0
 if ARGV[1] ~= '' then
   if redis.call('GET', KEYS[1]) ~= ARGV[1] then
@@ -31,6 +34,15 @@ function ops.find(first, last)
     end
   end
   return found
+end
+
+-- admit ID LEASE NAME QUEUE REQUEST MEMORY HOST WORKER WAIT
+function ops.admit(first, last)
+  local id, lease, name, queue, request, memory, host, worker, wait = unpack(ARGV, first, last)
+  redis.call('HSET', KEYS[2], id, lease)
+  redis.call('XADD', KEYS[3], 'MAXLEN', '~', ADMISSIONS_KEPT, '*', 'id', id, 'name', name,
+    'queue', queue, 'request', request, 'memory', memory, 'host', host, 'worker', worker,
+    'wait', wait)
 end
 
 local results, at, last, skip = { full }, 4, #ARGV, 0

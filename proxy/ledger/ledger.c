@@ -5,7 +5,9 @@
 
 #include "proxy/ledger/keys.h"
 
-#define ADMISSIONS_KEPT "10000"
+enum {
+    RELEASES_AT_ONCE = 1000 /* Lua passes no more than 8,000 arguments */
+};
 
 static const unsigned char batch_lua[] = {
 #include "proxy/ledger/batch.lua.inc"
@@ -44,6 +46,7 @@ struct ledger {
     struct ledger_name lock_key, leases_key, admissions_key;
 
     struct words command; /* being built */
+    struct words releases; /* one command for those in a row, not yet in the batch */
     struct words batch;
     struct words flying; /* the batch in flight, in case Redis has lost the script */
     struct waiters gathered;
@@ -75,12 +78,16 @@ static void end_word(struct words *words)
     buf_add(&words->ends, &words->bytes.len, sizeof(size_t));
 }
 
+static void add_word(struct words *words, struct span word)
+{
+    buf_add_span(&words->bytes, word);
+    end_word(words);
+}
+
 static void add_words(struct words *to, const struct words *from)
 {
-    for (size_t i = 0; i < word_count(from); i++) {
-        buf_add_span(&to->bytes, word_at(from, i));
-        end_word(to);
-    }
+    for (size_t i = 0; i < word_count(from); i++)
+        add_word(to, word_at(from, i));
 }
 
 static void clear_words(struct words *words)
@@ -117,6 +124,21 @@ static void flush_soon(struct ledger *ledger)
     ledger->pressing = true;
     if (!ledger->in_flight && !timer_is_set(ledger->flush))
         timer_after(ledger->flush, 0);
+}
+
+static void gather(struct ledger *ledger, const struct words *command, bool wants_result)
+{
+    int64_t count = (int64_t)word_count(command);
+    buf_add_int(&ledger->batch.bytes, wants_result ? -count : count);
+    end_word(&ledger->batch);
+    add_words(&ledger->batch, command);
+}
+
+static void gather_releases(struct ledger *ledger)
+{
+    if (word_count(&ledger->releases))
+        gather(ledger, &ledger->releases, false);
+    clear_words(&ledger->releases);
 }
 
 static void send_batch(struct ledger *ledger, bool with_script);
@@ -157,8 +179,10 @@ static void send_batch(struct ledger *ledger, bool with_script)
     buf_add_int(&lock_ms, LEDGER_LOCK_MS);
     const struct span head[] = { span_of(with_script ? "EVAL" : "EVALSHA"),
                                  buf_span(with_script ? &ledger->script : &ledger->digest),
-                                 span_of("1"),
+                                 span_of("3"),
                                  span_of(ledger->lock_key.text),
+                                 span_of(ledger->leases_key.text),
+                                 span_of(ledger->admissions_key.text),
                                  span_of(ledger->token),
                                  buf_span(&lock_ms),
                                  span_of(ledger->flying_needs_room ? "needs room" : "") };
@@ -176,6 +200,7 @@ static void flush(void *context)
     struct ledger *ledger = context;
     if (ledger->in_flight || ledger->failed || !redis_is_up(ledger->redis))
         return;
+    gather_releases(ledger);
     struct words spare_words = ledger->flying;
     ledger->flying = ledger->batch;
     ledger->batch = spare_words;
@@ -241,6 +266,7 @@ void ledger_close(struct ledger *ledger)
     timer_free(ledger->flush);
     timer_free(ledger->renew);
     free_words(&ledger->command);
+    free_words(&ledger->releases);
     free_words(&ledger->batch);
     free_words(&ledger->flying);
     free(ledger->gathered.items);
@@ -281,8 +307,7 @@ void ledger_begin(struct ledger *ledger, const char *command)
 
 void ledger_add(struct ledger *ledger, struct span word)
 {
-    buf_add_span(&ledger->command.bytes, word);
-    end_word(&ledger->command);
+    add_word(&ledger->command, word);
 }
 
 void ledger_add_text(struct ledger *ledger, const char *word)
@@ -302,17 +327,10 @@ static void add_waiter(struct ledger *ledger, struct waiter waiter)
     flush_soon(ledger);
 }
 
-static void gather(struct ledger *ledger, bool wants_result)
-{
-    int64_t count = (int64_t)word_count(&ledger->command);
-    buf_add_int(&ledger->batch.bytes, wants_result ? -count : count);
-    end_word(&ledger->batch);
-    add_words(&ledger->batch, &ledger->command);
-}
-
 void ledger_end(struct ledger *ledger, redis_done *done, void *context)
 {
-    gather(ledger, done != NULL);
+    gather_releases(ledger);
+    gather(ledger, &ledger->command, done != NULL);
     if (done)
         add_waiter(ledger, (struct waiter){ .on_result = done, .context = context });
     else
@@ -321,10 +339,14 @@ void ledger_end(struct ledger *ledger, redis_done *done, void *context)
 
 void ledger_release(struct ledger *ledger, const char *field)
 {
-    ledger_begin(ledger, "HDEL");
-    ledger_add_text(ledger, ledger->leases_key.text);
-    ledger_add_text(ledger, field);
-    gather(ledger, false);
+    struct words *releases = &ledger->releases;
+    if (word_count(releases) == 0) {
+        add_word(releases, span_of("HDEL"));
+        add_word(releases, span_of(ledger->leases_key.text));
+    }
+    add_word(releases, span_of(field));
+    if (word_count(releases) > RELEASES_AT_ONCE)
+        gather_releases(ledger);
 }
 
 void ledger_call_texts(struct ledger *ledger, redis_done *done, void *context,
@@ -343,23 +365,24 @@ void ledger_after(struct ledger *ledger, void (*done)(void *context), void *cont
 
 void ledger_admit(struct ledger *ledger, const struct admission *admission)
 {
-    ledger_begin(ledger, "HSET");
-    ledger_add_text(ledger, ledger->leases_key.text);
-    ledger_add(ledger, admission->id);
+    ledger_begin(ledger, "admit");
+    ledger_add_text(ledger, admission->id);
     ledger_add(ledger, admission->lease);
-    ledger_end(ledger, NULL, NULL);
-
-    const char *const head[] = { ledger->admissions_key.text, "MAXLEN", "~", ADMISSIONS_KEPT, "*" };
-    ledger_begin(ledger, "XADD");
-    for (size_t i = 0; i < COUNT_OF(head); i++)
-        ledger_add_text(ledger, head[i]);
-    for (const char *const *word = admission->entry; *word; word++)
-        ledger_add_text(ledger, *word);
+    ledger_add_text(ledger, admission->name);
+    ledger_add_text(ledger, admission->queue);
+    ledger_add(ledger, admission->request);
+    ledger_add_int(ledger, admission->memory_bytes);
+    ledger_add_text(ledger, admission->host);
+    ledger_add_text(ledger, admission->worker);
+    buf_add_int(&ledger->command.bytes, admission->wait_ms / 1000);
+    buf_printf(&ledger->command.bytes, ".%03d", (int)(admission->wait_ms % 1000));
+    end_word(&ledger->command);
     ledger_end(ledger, NULL, NULL);
 }
 
 struct ledger_copy *ledger_record(struct ledger *ledger, void (*write)(void *), void *context)
 {
+    gather_releases(ledger);
     struct words pending = ledger->batch;
     ledger->batch = (struct words){ 0 };
     write(context);
@@ -371,6 +394,7 @@ struct ledger_copy *ledger_record(struct ledger *ledger, void (*write)(void *), 
 
 void ledger_replay(struct ledger *ledger, const struct ledger_copy *copy)
 {
+    gather_releases(ledger);
     add_words(&ledger->batch, &copy->words);
     flush_soon(ledger);
 }

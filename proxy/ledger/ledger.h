@@ -58,14 +58,15 @@ void ledger_after(struct ledger *ledger, void (*done)(void *context), void *cont
 
 /* What is written when a task is admitted: its lease, and an entry in the stream. */
 struct admission {
-    struct span id;
+    const char *id; /* NULL: none */
     struct span lease;
-    const char *const *entry; /* fields and their values, then NULL */
+    const char *name, *queue, *host, *worker;
+    struct span request; /* in words */
+    int64_t memory_bytes;
+    int64_t wait_ms;
 };
 
-enum {
-    ADMISSION_COMMANDS = 2
-};
+/* One command. */
 void ledger_admit(struct ledger *ledger, const struct admission *admission);
 
 /* Delete a lease, along with whatever is sent next. One that a crash leaves is only checked. */

@@ -18,7 +18,8 @@ static void admit(struct scheduler *scheduler, struct passage *passage, struct w
     log_debug("task %s (%s) goes to %s", ticket->id, ticket->name, worker->name);
 }
 
-static void dispatch(struct scheduler *scheduler, struct line *line, struct member *member,
+/* Returns true if the task came out of the line's hold queue. */
+static bool dispatch(struct scheduler *scheduler, struct line *line, struct member *member,
                      struct sched_lease *placed, int64_t now_ms)
 {
     /* Intake moves a message that it has in hand, once this pass is over. */
@@ -34,8 +35,7 @@ static void dispatch(struct scheduler *scheduler, struct line *line, struct memb
         passage_make(scheduler, passage, NULL, line);
     window_pop(&line->window);
     line_show(line);
-    if (!in_hand)
-        line_sync(line);
+    return !in_hand;
 }
 
 void dispatch_all(struct scheduler *scheduler)
@@ -48,8 +48,17 @@ void dispatch_all(struct scheduler *scheduler)
     int64_t now_ms = clock_now_ms();
     struct placement placement;
     struct sched_lease *placed;
-    while ((placed = sched_next(scheduler->sched, now_ms, &placement)))
-        dispatch(scheduler, placement.class_owner, placement.worker_owner, placed, now_ms);
+
+    /* A line is looked at after its run of tasks, so as not to read those that the run takes. */
+    struct line *running = NULL;
+    while ((placed = sched_next(scheduler->sched, now_ms, &placement))) {
+        struct line *line = placement.class_owner;
+        if (running && running != line)
+            line_sync(running);
+        running = dispatch(scheduler, line, placement.worker_owner, placed, now_ms) ? line : NULL;
+    }
+    if (running)
+        line_sync(running);
 }
 
 void dispatch_missed(void *context, const struct place *hold, struct span text)

@@ -12,9 +12,8 @@
 
 /* The texts that a struct move borrows. */
 struct move_texts {
-    struct buf ticket, lease, request, memory, wait;
+    struct buf ticket, lease, request;
     char *headers;
-    const char *entry[17];
 };
 
 static char *headers_for(const struct passage *passage)
@@ -35,25 +34,18 @@ static struct admission admission_for(const struct passage *passage, struct move
     struct lease_record record;
     lease_describe(lease, &record);
     lease_record_encode(&record, &texts->lease);
-
-    int64_t wait_ms = MAX(lease->admitted_ms - ticket_since_ms(&passage->ticket), 0);
     request_describe(request, &texts->request);
-    buf_add_int(&texts->memory, request->memory_bytes);
-    buf_printf(&texts->wait, "%lld.%03d", (long long)(wait_ms / 1000), (int)(wait_ms % 1000));
-    // clang-format off
-    const char *const entry[COUNT_OF(texts->entry)] = {
-        "id", lease->id,
-        "name", lease->name,
-        "queue", passage->ticket.queue,
-        "request", buf_text(&texts->request),
-        "memory", buf_text(&texts->memory),
-        "host", member_of(lease->worker)->host->name,
-        "worker", lease->worker->name,
-        "wait", buf_text(&texts->wait),
+    return (struct admission){
+        .id = lease->id,
+        .lease = buf_span(&texts->lease),
+        .name = lease->name,
+        .queue = passage->ticket.queue,
+        .host = member_of(lease->worker)->host->name,
+        .worker = lease->worker->name,
+        .request = buf_span(&texts->request),
+        .memory_bytes = request->memory_bytes,
+        .wait_ms = MAX(lease->admitted_ms - ticket_since_ms(&passage->ticket), 0),
     };
-    // clang-format on
-    memcpy(texts->entry, entry, sizeof entry);
-    return (struct admission){ span_of(lease->id), buf_span(&texts->lease), texts->entry };
 }
 
 static struct move move_for(const struct passage *passage, struct move_texts *texts)
@@ -159,7 +151,5 @@ void passage_make(struct scheduler *scheduler, const struct passage *passage,
     buf_free(&texts.ticket);
     buf_free(&texts.lease);
     buf_free(&texts.request);
-    buf_free(&texts.memory);
-    buf_free(&texts.wait);
     free(texts.headers);
 }

@@ -51,7 +51,7 @@ struct transfer *rabbit_transfer(struct rabbit *rabbit, const struct move *move)
     queue->retired = false;
     rabbit_ensure(queue);
 
-    if (to.kind == PLACE_HOST && move->admission.id.len) {
+    if (to.kind == PLACE_HOST && move->admission.id) {
         transfer->awaits_ledger = true;
         ledger_admit(rabbit->setup.ledger, &move->admission);
         ledger_after(rabbit->setup.ledger, on_recorded, transfer);

@@ -159,7 +159,7 @@ static void move_head(struct broker *broker, const struct place *hold, struct sp
     ledger_begin(lists->ledger, "head");
     ledger_add_text(lists->ledger, lists_key(lists, hold));
     ledger_add(lists->ledger, ticket);
-    ledger_add_int(lists->ledger, admits ? ADMISSION_COMMANDS : 0);
+    ledger_add_int(lists->ledger, admits);
     add_delivery(lists, move, move->ticket);
     await(lists, hold, on_head_moved);
     if (admits)

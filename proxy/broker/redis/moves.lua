@@ -145,7 +145,7 @@ end
 function ops.peek(first)
   local result = { redis.call('LLEN', ARGV[first]) }
   read_oldest(list_reader(ARGV[first]), tonumber(ARGV[first + 1]), READ_BYTES, function(wrapped)
-    result[#result + 1] = string.match(wrapped, '^[^\n]*')
+    result[#result + 1] = string.sub(wrapped, 1, (string.find(wrapped, '\n', 1, true) or 0) - 1)
   end)
   return result
 end
