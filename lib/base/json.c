@@ -30,6 +30,11 @@ json_t *json_thousandths(int64_t millis)
     return millis % 1000 ? json_real((double)millis / 1000) : json_integer(millis / 1000);
 }
 
+json_t *json_thousandths_or_null(int64_t millis)
+{
+    return millis ? json_thousandths(millis) : json_null();
+}
+
 const char *json_get_text(const json_t *object, const char *key)
 {
     const char *text = json_string_value(json_object_get(object, key));
@@ -70,9 +75,26 @@ void json_sort(json_t *array, int (*compare)(const void *, const void *))
     free(items);
 }
 
+static int append(const char *bytes, size_t len, void *out)
+{
+    buf_add(out, bytes, len);
+    return 0;
+}
+
+void json_take_into(struct buf *out, json_t *value)
+{
+    const size_t flags = JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15);
+    size_t before = out->len;
+    if (json_dump_callback(value, append, out, flags) != 0) {
+        buf_truncate(out, before);
+        buf_add_text(out, "null");
+    }
+    json_decref(value);
+}
+
 char *json_take_text(json_t *value)
 {
-    char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-    json_decref(value);
-    return text ? text : xstrdup("null");
+    struct buf text = { 0 };
+    json_take_into(&text, value);
+    return buf_take(&text);
 }

@@ -11,6 +11,7 @@ json_t *json_texts(const struct strings *texts);
 
 /* Seconds or CPUs, from thousandths: an integer where it is whole. */
 json_t *json_thousandths(int64_t millis);
+json_t *json_thousandths_or_null(int64_t millis); /* null for 0 */
 
 /* "" if absent, or no string. */
 const char *json_get_text(const json_t *object, const char *key);
@@ -27,3 +28,6 @@ void json_sort(json_t *array, int (*compare)(const void *, const void *));
 
 /* Compact text, which the caller frees. `value` is released. */
 char *json_take_text(json_t *value);
+
+/* The same, appended. */
+void json_take_into(struct buf *out, json_t *value);

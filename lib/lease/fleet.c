@@ -35,8 +35,9 @@ void fleet_free(struct fleet *fleet)
 void fleet_tick(struct fleet *fleet, int64_t now_ms)
 {
     fleet->now_ms = now_ms;
-    for (struct map_walk at = map_walk(&fleet->workers); map_next(&at);)
-        worker_tick(fleet, at.value);
+    if (fleet_walk_is_due(fleet, &fleet->tended_ms, 5))
+        for (struct map_walk at = map_walk(&fleet->workers); map_next(&at);)
+            worker_tick(fleet, at.value);
     rounds_tick(fleet);
     fleet->urgent = false;
 }

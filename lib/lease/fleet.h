@@ -212,6 +212,7 @@ struct fleet {
     int64_t now_ms;
     int64_t deaf_ms;   /* when silence last meant nothing; the caller sets it */
     int64_t called_ms; /* when all workers were last pinged */
+    int64_t tended_ms;
     int64_t polled_ms;
 };
 

@@ -13,6 +13,17 @@ static inline int64_t fleet_pace(const struct fleet *fleet)
     return MIN(1 + (int64_t)map_count(&fleet->workers) / 100, 30);
 }
 
+/* Whether a walk over all workers is due. A large fleet lets up to `most_ticks` go by. */
+static inline bool fleet_walk_is_due(const struct fleet *fleet, int64_t *last_ms,
+                                     int64_t most_ticks)
+{
+    int64_t gap_ms = (MIN(fleet_pace(fleet), most_ticks) - 1) * FLEET_TICK_MS;
+    if (!fleet->urgent && fleet->now_ms >= *last_ms && fleet->now_ms - *last_ms < gap_ms)
+        return false;
+    *last_ms = fleet->now_ms;
+    return true;
+}
+
 /* worker.c */
 
 /* The worker of that name, new if need be; NULL at MAX_WORKERS. */

@@ -158,10 +158,8 @@ static void enable_events(struct fleet *fleet)
 
 void rounds_tick(struct fleet *fleet)
 {
-    if (!fleet->urgent &&
-        fleet->now_ms - fleet->polled_ms < (MIN(fleet_pace(fleet), 10) - 1) * FLEET_TICK_MS)
+    if (!fleet_walk_is_due(fleet, &fleet->polled_ms, 10))
         return;
-    fleet->polled_ms = fleet->now_ms;
     fleet->rounds++;
     choose_serializer(fleet);
     enable_events(fleet);

@@ -45,7 +45,7 @@ struct ledger {
     struct buf digest; /* Redis takes longer to hash the script than to run a small batch */
     struct ledger_name lock_key, leases_key, admissions_key;
 
-    struct words command; /* being built */
+    struct words command;  /* being built */
     struct words releases; /* one command for those in a row, not yet in the batch */
     struct words batch;
     struct words flying; /* the batch in flight, in case Redis has lost the script */

@@ -331,19 +331,20 @@ int64_t agents_learned_size(struct agents *agents, const char *task_name, int64_
     return sizes_next(&agents->sizes, task_name, start_bytes, agents->largest_host_bytes);
 }
 
-void agents_add_stats(const struct host *host, json_t *stats)
+json_t *agents_available(const struct host *host)
 {
     const struct host_agent *agent = host->agent;
-    json_object_set_new(json_object_get(stats, "memory"), "available",
-                        agent && !agent->silent ? json_integer(agent->memory.available_bytes)
-                                                : json_null());
-    json_object_set_new(
-        stats, "agent",
-        !agent ? json_null()
-               : json_pack("{sI sI sI so si si sb}", "capacity",
-                           (json_int_t)agent->memory.capacity_bytes, "used",
-                           (json_int_t)agent->used_bytes, "idle", (json_int_t)agent->idle_bytes,
-                           "pressure", json_thousandths(agent->memory.pressure_millis), "workers",
-                           (int)agent->workers_alive, "cores", (int)agent->abilities.cpu_count,
-                           "cpu_limits", agent->abilities.can_limit_cpu));
+    return agent && !agent->silent ? json_integer(agent->memory.available_bytes) : json_null();
+}
+
+json_t *agents_stats(const struct host *host)
+{
+    const struct host_agent *agent = host->agent;
+    if (!agent)
+        return json_null();
+    return json_pack("{sI sI sI so si si sb}", "capacity", (json_int_t)agent->memory.capacity_bytes,
+                     "used", (json_int_t)agent->used_bytes, "idle", (json_int_t)agent->idle_bytes,
+                     "pressure", json_thousandths(agent->memory.pressure_millis), "workers",
+                     (int)agent->workers_alive, "cores", (int)agent->abilities.cpu_count,
+                     "cpu_limits", agent->abilities.can_limit_cpu);
 }

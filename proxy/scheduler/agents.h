@@ -41,5 +41,6 @@ void agents_on_host_removed(struct host *host);
  * Ask anew for every attempt, since a kill doubles it. */
 int64_t agents_learned_size(struct agents *agents, const char *task_name, int64_t start_bytes);
 
-/* Set "agent" (null if there is none) and "available" under "memory" in the host's stats. */
-void agents_add_stats(const struct host *host, json_t *stats);
+/* "agent", and "available" under "memory", of the host's stats: JSON's null with no agent. */
+json_t *agents_stats(const struct host *host);
+json_t *agents_available(const struct host *host);

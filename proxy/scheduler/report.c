@@ -1,10 +1,6 @@
 /* Writes headroom:stats; docs/stats.md describes each field. */
-#include <stdlib.h>
-
 #include "lib/base/json.h"
-#include "proxy/scheduler/agents.h"
 #include "proxy/scheduler/autoscale.h"
-#include "proxy/scheduler/hosts.h"
 #include "proxy/scheduler/why.h"
 #include "proxy/scheduler/workers.h"
 
@@ -16,83 +12,6 @@ enum {
     /* Time for doors to hear of a bypass, and for what they had diverted to come through. */
     BYPASS_SETTLES_MS = 1500,
 };
-
-static json_t *thousandths_or_null(int64_t millis)
-{
-    return millis ? json_thousandths(millis) : json_null();
-}
-
-static void set_if_any(json_t *object, const char *key, json_t *members)
-{
-    if (json_object_size(members))
-        json_object_set(object, key, members);
-    json_decref(members);
-}
-
-static void add_host_details(struct scheduler *scheduler, const struct host *host,
-                             const struct host_view *view, json_t *stats)
-{
-    json_t *segments = json_object(), *reservations = json_object(), *resources = json_object();
-    for (size_t i = 0; i < view->segment_count; i++)
-        json_object_set_new(segments, view->segments[i].name,
-                            json_pack("{sI si}", "size", (json_int_t)view->segments[i].bytes,
-                                      "users", view->segments[i].users));
-    for (size_t i = 0; i < view->reservation_count; i++) {
-        const struct reservation_view *held = &view->reservations[i];
-        json_t *entry = json_copy(map_get(&scheduler->reservations, held->name));
-        json_object_del(entry, "host");
-        json_object_set_new(entry, "held", json_integer(held->held_bytes));
-        json_object_set_new(reservations, held->name, entry);
-    }
-    const struct capacity *capacity =
-        host->source == CAPACITY_NONE ? NULL : host->capacities[host->source];
-    for (size_t i = 0; capacity && i < capacity->resources.count; i++) {
-        const struct amount *total = &capacity->resources.items[i];
-        const struct amount *used = amounts_find(&view->resources_used, total->name);
-        json_object_set_new(resources, total->name,
-                            json_pack("{sI sI}", "capacity", (json_int_t)total->value, "reserved",
-                                      (json_int_t)(used ? used->value : 0)));
-    }
-    set_if_any(stats, "segments", segments);
-    set_if_any(stats, "reservations", reservations);
-    set_if_any(stats, "resources", resources);
-}
-
-static const char *host_state(const struct scheduler *scheduler, const struct host *host,
-                              unsigned workers)
-{
-    if (host->draining || host->retiring)
-        return "draining";
-    if (!scheduler->hosts_open)
-        return "starting";
-    return workers ? "up" : "down";
-}
-
-static json_t *report_host(struct scheduler *scheduler, const struct host *host)
-{
-    static const char *const sources[] = { "file", "template", "agent", "machine", "none" };
-    unsigned workers = 0, slots = 0;
-    const struct member *member;
-    LIST_FOREACH(member, &host->members, link) {
-        bool serves = member->was_open || (scheduler->fleet->bypass && member->worker->open);
-        workers += serves && scheduler->hosts_open;
-        slots += serves ? member->worker->slots : 0;
-    }
-    struct host_view view;
-    sched_view_host(scheduler->sched, host->placed, &view);
-    json_t *stats = json_pack(
-        "{ss si si si ss s{sI sI sI sI sI} s{so so}}", "state",
-        host_state(scheduler, host, workers), "workers", workers, "slots", slots, "running",
-        view.running, "capacity_from", sources[host->source], "memory", "capacity",
-        (json_int_t)view.capacity_bytes, "reserved", (json_int_t)view.reserved_bytes, "shared",
-        (json_int_t)view.shared_bytes, "guaranteed", (json_int_t)view.guaranteed_bytes,
-        "overcommit_peak", (json_int_t)host->overcommit_peak_bytes, "cpus", "capacity",
-        thousandths_or_null(view.cpu_capacity_millis), "reserved",
-        json_thousandths(view.cpu_reserved_millis));
-    add_host_details(scheduler, host, &view, stats);
-    agents_add_stats(host, stats);
-    return stats;
-}
 
 static json_t *report_role(struct scheduler *scheduler, const struct role *role)
 {
@@ -106,7 +25,7 @@ static json_t *report_role(struct scheduler *scheduler, const struct role *role)
         "guaranteed", json_thousandths(view.guaranteed_cpu_millis), "used",
         json_thousandths(view.used_cpu_millis), "shortfall",
         json_thousandths(view.shortfall_cpu_millis), "limit",
-        thousandths_or_null(role->limit_cpu_millis));
+        json_thousandths_or_null(role->limit_cpu_millis));
 }
 
 struct waiting_totals {
@@ -162,10 +81,8 @@ static json_t *report_leader(const struct scheduler *scheduler)
 static json_t *report(struct scheduler *scheduler, int64_t now_ms)
 {
     const struct config *config = scheduler->config;
-    json_t *hosts = json_object(), *queues = json_object(), *roles = json_object();
+    json_t *queues = json_object(), *roles = json_object();
     struct waiting_totals backlog = { 0 };
-    for (struct map_walk at = map_walk(&scheduler->hosts); map_next(&at);)
-        json_object_set_new(hosts, at.key, report_host(scheduler, at.value));
     for (struct map_walk at = map_walk(&scheduler->queues); map_next(&at);)
         json_object_set_new(queues, at.key, report_queue(at.value, now_ms, &backlog));
     for (size_t i = 0; i < config->role_count; i++)
@@ -173,14 +90,14 @@ static json_t *report(struct scheduler *scheduler, int64_t now_ms)
                             report_role(scheduler, &config->roles[i]));
 
     json_t *stats = json_pack(
-        "{si so so s{sb sb} s{sI sI sI sI sI} so so so so so}", "version", 1, "updated",
+        "{si so so s{sb sb} s{sI sI sI sI sI} so so so so}", "version", 1, "updated",
         json_thousandths(now_ms), "leader", report_leader(scheduler), "bypass", "on",
         scheduler->fleet->bypass, "settled", has_bypass_settled(scheduler, &backlog, now_ms),
         "tasks", "held", (json_int_t)backlog.due + backlog.delayed, "delayed",
         (json_int_t)backlog.delayed, "running", (json_int_t)scheduler->fleet->lease_count, "parked",
-        (json_int_t)scheduler->parked, "never_fit", (json_int_t)backlog.never_fit, "hosts", hosts,
-        "queues", queues, "roles", roles, "waiting", why_lines(scheduler, WAITING_SHOWN, now_ms),
-        "warnings", warnings_report(&scheduler->warnings, now_ms));
+        (json_int_t)scheduler->parked, "never_fit", (json_int_t)backlog.never_fit, "queues", queues,
+        "roles", roles, "waiting", why_lines(scheduler, WAITING_SHOWN, now_ms), "warnings",
+        warnings_report(&scheduler->warnings, now_ms));
     tally_report(&scheduler->tally, stats);
     autoscale_add_stats(scheduler->autoscaler, stats);
     return stats;
@@ -199,10 +116,15 @@ void report_store_totals(struct scheduler *scheduler)
 
 void report_publish(struct scheduler *scheduler, int64_t now_ms)
 {
-    char *text = json_take_text(report(scheduler, now_ms));
-    ledger_write(scheduler->ledger, "SET", ledger_key(scheduler->config, "stats").text, text, "PX",
-                 STATS_KEPT_MS);
-    free(text);
+    struct buf text = { 0 };
+    json_take_into(&text, report(scheduler, now_ms));
+    buf_truncate(&text, text.len - strlen("}"));
+    buf_add_text(&text, ",\"hosts\":");
+    report_hosts(scheduler, &text);
+    buf_add_char(&text, '}');
+    ledger_write(scheduler->ledger, "SET", ledger_key(scheduler->config, "stats").text, text.data,
+                 "PX", STATS_KEPT_MS);
+    buf_free(&text);
     report_store_totals(scheduler);
 }
 

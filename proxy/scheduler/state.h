@@ -93,8 +93,9 @@ void intake_sort(void *context, struct message *messages, size_t count);
 void dispatch_all(struct scheduler *scheduler);
 void dispatch_missed(void *context, const struct place *hold, struct span text);
 
-/* report.c and review.c */
+/* report.c, report_hosts.c and review.c */
 
+void report_hosts(struct scheduler *scheduler, struct buf *out);
 void report_publish(struct scheduler *scheduler, int64_t now_ms);
 void report_count_and_publish(struct scheduler *scheduler); /* first asks the ledger for counts */
 void report_store_totals(struct scheduler *scheduler);
