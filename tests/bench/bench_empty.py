@@ -27,7 +27,7 @@ def celery_rate(bench, kind, count, events=True, via=None):
         if via == "headroom":
             site.headroom({"alpha": "memory = 8G"})
         elif via == "haproxy":
-            site.settings["broker_url"] = site.broker.url_at(start_haproxy(site))
+            site.settings["broker_url"] = site.broker.url_at(start_haproxy(site).port)
         site.worker("w1@alpha", 2, args=["--loglevel", "warning", *["--task-events"] * events])
         publish_and_wait(site, WARM_UP, "warm")
         rate = publish_and_wait(site, count, "last")

@@ -7,24 +7,25 @@ from standins import HOSTS, Standins, cpu_seconds
 WORKERS = 100
 ROUND = 20_000
 MEBIBYTES = 4096  # so 16 fit each host, and the rest of a round may have to wait
+TENFOLD_PADDING = 5700  # in base64, nine times the rest of a message
 
 
-def measure(bench, rounds, admitted, at_once=True):
+def measure(bench, rounds, admitted, at_once=True, count=WORKERS, padding=0):
     with bench.site() as site:
         processes = {"Redis": site.broker.redis}
         if admitted:
             processes["headroom"] = site.headroom(HOSTS)
-        workers = Standins(bench, site, WORKERS, mode="celery" if admitted else "bare")
+        workers = Standins(bench, site, count, mode="celery" if admitted else "bare")
         workers.run_tasks(2000)  # headroom learns that the task is short
         before = {name: cpu_seconds(process) for name, process in processes.items()}
         start = time.monotonic()
         for _ in range(rounds):
-            workers.run_tasks(ROUND, at_once, mebibytes=MEBIBYTES)
+            workers.run_tasks(ROUND, at_once, mebibytes=MEBIBYTES, padding=padding)
         if admitted:
             site.door.wait_for(lambda: not site.door.state.exists("headroom:leases"), "to end all")
-        count = rounds * ROUND
-        return {"tasks/s": count / (time.monotonic() - start),
-                **{f"µs of CPU a task, {name}": (cpu_seconds(process) - before[name]) / count * 1e6
+        tasks = rounds * ROUND
+        return {"tasks/s": tasks / (time.monotonic() - start),
+                **{f"µs of CPU a task, {name}": (cpu_seconds(process) - before[name]) / tasks * 1e6
                    for name, process in processes.items()}}
 
 
@@ -39,3 +40,8 @@ def run(bench):
     for name, figures in found.items():
         bench.target(f"{name}: tasks a second", figures["tasks/s"], at_least=10_000)
         bench.target(f"{name}: ratio to bare", figures["tasks/s"] / bare)
+
+    for what, keywords in (("workers", {"count": 10 * WORKERS}),
+                           ("message size", {"padding": TENFOLD_PADDING})):
+        bench.compare(f"The same with ten times the {what}",
+                      {name: partial(peer, **keywords) for name, peer in peers.items()})

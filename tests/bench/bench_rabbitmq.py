@@ -40,7 +40,7 @@ def compare_doors(bench):
     with bench.site("rabbitmq") as site:
         channel = declare(site, "celery")
         peers = {"direct": (site.broker.url, "celery"),
-                 "HAProxy": (site.broker.url_at(start_haproxy(site)), "celery"),
+                 "HAProxy": (site.broker.url_at(start_haproxy(site).port), "celery"),
                  "headroom": (site.headroom(args=["--only", "door"]).url, "headroom.inbox.celery")}
         for what, count, keywords in (
                 ("16 clients that wait for each confirm", 16_000, {"clients": 16, "window": 1}),
@@ -56,17 +56,18 @@ def compare_doors(bench):
                          at_least=0.9)
 
 
-def path_rate(bench, count, admitted):
+def path_rate(bench, count, standins):
+    """With no stand-ins, the queue is consumed straight from the broker."""
     with bench.site("rabbitmq") as site:
         declare(site, "celery")
-        if admitted:
+        if standins:
             daemon = site.headroom({"standins": "memory = 64G\nhostnames = standin-*"})
             daemon.wait_tasks(held=0)
         workers = site.start(Process(
-            [bench.build / "bench/amqp_workers", site.url, str(WORKERS * admitted)],
+            [bench.build / "bench/amqp_workers", site.url, str(standins)],
             site.path("workers")))
-        if admitted:
-            daemon.wait_workers(**{f"standin-{number}": 1 for number in range(WORKERS)})
+        if standins:
+            daemon.wait_workers(**{f"standin-{number}": 1 for number in range(standins)})
 
         def run_until(total, count):
             publish(bench, site.url, count)
@@ -82,7 +83,9 @@ def run(bench):
     count = bench.size(40_000, 4_000)
     rates = bench.compare(
         f"Publish to end event on RabbitMQ, with stand-ins for {WORKERS} workers",
-        {"direct publish and consume": partial(path_rate, bench, count, False),
-         "headroom": partial(path_rate, bench, count, True)}, "tasks/s")
+        {"direct publish and consume": partial(path_rate, bench, count, 0),
+         "headroom": partial(path_rate, bench, count, WORKERS),
+         "headroom, ten times the workers": partial(path_rate, bench, count, 10 * WORKERS)},
+        "tasks/s")
     bench.target("whole path, ratio to direct",
                  rates["headroom"] / rates["direct publish and consume"], at_least=0.33)

@@ -86,7 +86,8 @@ def idle_cost(bench, count):
 def run(bench):
     with bench.site() as site:
         ports = {"direct": site.broker.port, "twemproxy": start_twemproxy(site),
-                 "HAProxy": start_haproxy(site), "headroom": site.headroom(args=DOOR_ONLY).port}
+                 "HAProxy": start_haproxy(site).port,
+                 "headroom": site.headroom(args=DOOR_ONLY).port}
         for clients, count in ((16, 100_000), (1, 30_000)):
             rates = compare_publishing(bench, site, ports, TASK_BYTES, clients, count)
             bench.target(f"{clients} at a time, ratio to HAProxy",

@@ -5,14 +5,14 @@ from rig import Process, free_port
 from rig.ports import is_listening
 
 
-def start_haproxy(site):
-    """Put it in front of the site's broker, and return its port."""
+def start_haproxy(site, connections=400):
+    """Put it in front of the site's broker. The process has a `port`."""
     port = free_port()
     conf = site.path("haproxy", ".cfg")
     conf.write_text(f"""
 global
     nbthread 1
-    maxconn 400
+    maxconn {connections}
 listen broker
     mode tcp
     bind 127.0.0.1:{port}
@@ -24,4 +24,5 @@ listen broker
     program = shutil.which("haproxy") or "/usr/sbin/haproxy"
     haproxy = site.start(Process([program, "-db", "-f", conf], site.path("haproxy")))
     haproxy.wait_for(lambda: is_listening(port), "to listen")
-    return port
+    haproxy.port = port
+    return haproxy

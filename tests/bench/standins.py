@@ -10,13 +10,15 @@ HOSTS = {"standins": "memory = 64G\nhostnames = standin-*"}
 
 
 class Standins(Process):
-    """They use the site's door, if it has one, and are waited for. See redis_workers.c."""
+    """They use `port`, else the site's door, which is waited for, else its broker.
 
-    def __init__(self, bench, site, hosts, each=1, mode="celery"):
+    See redis_workers.c."""
+
+    def __init__(self, bench, site, hosts, each=1, mode="celery", port=None):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._bench = bench
-        self._port = str((site.door or site.broker).port)
+        self._port = str(port or (site.door or site.broker).port)
         self._expected = 0
         super().__init__([bench.build / "bench/redis_workers", self._port, hosts, each, mode],
                          site.path("workers"))
@@ -24,9 +26,9 @@ class Standins(Process):
         if site.door:
             site.door.wait_for(lambda: _open_workers(site.door) == hosts * each, "to find all", 120)
 
-    def publish(self, count, mebibytes=1, sizes=1):
+    def publish(self, count, mebibytes=1, sizes=1, padding=0):
         subprocess.run([self._bench.build / "bench/redis_publisher", self._port,
-                        *map(str, (count, mebibytes, sizes))], check=True)
+                        *map(str, (count, mebibytes, sizes, padding))], check=True)
 
     def run_tasks(self, count, at_once=True, **keywords):
         """Publish, and wait until exactly that many more are done.
