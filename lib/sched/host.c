@@ -96,11 +96,13 @@ void sched_host_update(struct sched *sched, struct sched_host *host)
     host->free = room_sub(room_sub(host->capacity, host->charged), host->aside);
     host->free.bytes = MIN(host->free.bytes, measured_room(host));
     host->free.slots = 0;
+    host->least_queued = UNLIMITED;
 
     bool has_opening = false;
     struct sched_worker *worker;
     LIST_FOREACH(worker, &host->workers, link) {
         sched_worker_take_stock(worker);
+        host->least_queued = MIN(host->least_queued, sched_worker_queued(worker));
         host->free.slots += sched_worker_free_slots(worker);
         has_opening |= worker->quick > 0 && sched_worker_can_pipeline(worker);
     }

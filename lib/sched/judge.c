@@ -96,30 +96,19 @@ static bool may_queue(const struct sched *sched, const struct sched_worker *work
     return true;
 }
 
-static enum wait_reason judge_queueing(const struct sched *sched, const struct demand *demand,
-                                       struct verdict *verdict)
-{
-    if (!may_queue(sched, verdict->worker, demand))
-        return WAIT_SLOT;
-
-    /* Tasks of a stream that come at one instant stay together, as if slots were free for them.
-     * They come so when the broker is behind, and RabbitMQ syncs its disk for each worker's. */
-    if (verdict->worker->given_ms == sched->now_ms &&
-        runtimes_are_streaming(demand->runtimes, sched->now_ms))
-        verdict->queued = 0;
-    return WAIT_NONE;
-}
-
 static enum wait_reason judge_worker(const struct sched *sched, const struct sched_worker *worker,
                                      const struct demand *demand, const struct sched_class *class,
                                      struct verdict *verdict)
 {
     const struct sched_host *host = worker->host;
-    verdict->queued = MAX(worker->busy - worker->slots + 1, 0);
+    verdict->queued = sched_worker_queued(worker);
     if (demand->size.slots == 0)
         return worker->slotless < MOST_SLOTLESS ? WAIT_NONE : WAIT_SLOT;
-    if (verdict->queued > 0)
-        return judge_queueing(sched, demand, verdict);
+    if (verdict->queued > 0) {
+        if (judge_follows_stream(sched, host, demand))
+            verdict->queued = 0;
+        return may_queue(sched, worker, demand) ? WAIT_NONE : WAIT_SLOT;
+    }
     if (verdict->guaranteed)
         return WAIT_NONE;
     if (host->kept.slots > 0 && !slot_is_spare(worker, demand->role)) {

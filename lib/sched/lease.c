@@ -74,7 +74,7 @@ struct sched_lease *sched_lease_start(struct sched *sched, const struct demand *
     struct sched_lease *lease = new_lease(verdict->worker, demand, sched->now_ms);
     if (lease->extras)
         lease->extras->has_grant = grant_choose(host, demand->request, &lease->extras->grant);
-    verdict->worker->given_ms = sched->now_ms;
+    host->given_ms = sched->now_ms;
     lease->beside_claim = host->claim.serial;
     lease->beside = verdict->beside;
     host->claim.beside = room_sub(host->claim.beside, verdict->beside);

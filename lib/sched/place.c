@@ -41,6 +41,18 @@ static bool cannot_be_bettered(const struct verdict *best)
     return best->worker && best->queued == 0 && best->growth_bytes == 0;
 }
 
+/* While very short tasks queue on every host, no search ends early; so it must skip most. */
+static inline bool might_beat(const struct sched *sched, const struct sched_host *host,
+                              const struct sched_class *class, const struct verdict *best)
+{
+    if (!best->worker || host->least_queued < best->queued)
+        return true;
+    if (host->least_queued > best->queued)
+        return judge_follows_stream(sched, host, &class->head);
+    return best->growth_bytes > 0 || judge_follows_stream(sched, host, &class->head) ||
+           sched_opening_is_before(&host->opening, &best->worker->host->opening);
+}
+
 static void search_openings(const struct sched *sched, const struct sched_class *class,
                             struct verdict *best)
 {
@@ -58,7 +70,8 @@ static void search_openings(const struct sched *sched, const struct sched_class 
         if (!amount_fits(head->size.cpu_millis, opening->cpu_millis) ||
             !might_fit(sched, opening->host, class))
             continue;
-        consider(sched, opening->host, class, best);
+        if (might_beat(sched, opening->host, class, best))
+            consider(sched, opening->host, class, best);
         if (cannot_be_bettered(best) &&
             !sched_opening_is_before(opening, &best->worker->host->opening))
             return;

@@ -126,6 +126,8 @@ struct sched_host {
     enum host_gate gate;
     bool has_capacity;
     bool is_listed;
+    int64_t least_queued; /* of its workers */
+    int64_t given_ms;     /* when it was last given a task */
 
     struct room capacity;
     struct room charged;  /* leases and segments */
@@ -170,7 +172,6 @@ struct sched_worker {
     int64_t busy;     /* leases that take a slot */
     int64_t quick;    /* those of them that are very short */
     int64_t slotless; /* the other leases */
-    int64_t given_ms; /* when it was last given a task */
     bool stocked;     /* it has been filled with very short tasks, and has not yet done half */
     struct sched_queue **queues;
     size_t queue_count;
@@ -335,6 +336,12 @@ void sched_worker_take_stock(struct sched_worker *worker); /* after its leases o
 static inline int64_t sched_worker_free_slots(const struct sched_worker *worker)
 {
     return worker->open ? MAX(worker->slots - worker->busy, 0) : 0;
+}
+
+/* How many tasks one more would wait behind. */
+static inline int64_t sched_worker_queued(const struct sched_worker *worker)
+{
+    return MAX(worker->busy - worker->slots + 1, 0);
 }
 
 struct slot_count {
@@ -509,6 +516,15 @@ struct verdict {
     int64_t queued;       /* how many tasks it would wait behind on its worker */
     struct room beside;   /* what it takes out of the claim's `beside` */
 };
+
+/* Tasks of a stream that come at one instant stay together, as if slots were free for them. They
+ * come so when the broker is behind, and RabbitMQ syncs its disk for each worker's share. */
+static inline bool judge_follows_stream(const struct sched *sched, const struct sched_host *host,
+                                        const struct demand *demand)
+{
+    return host->given_ms == sched->now_ms &&
+           runtimes_are_streaming(demand->runtimes, sched->now_ms);
+}
 
 /* Why `demand`, which heads `class` or none, cannot start on the host now; or WAIT_NONE. */
 enum wait_reason judge_host(const struct sched *sched, const struct sched_host *host,
