@@ -4,7 +4,8 @@
 #include "proxy/broker/amqp/rabbit.h"
 
 enum {
-    REST_MS = 15,
+    REST_MS = 15,       /* at most */
+    MANY_MOVES = 16,    /* under way, when RabbitMQ is behind */
     AMPLE_BYTES = 8192, /* more may lie behind a read of this size, so no rest follows it */
 };
 
@@ -59,12 +60,13 @@ void rabbit_run_intake(struct rabbit *rabbit)
         NOTIFY(rabbit, intake, rabbit->batch, count);
 }
 
-/* RabbitMQ syncs its disk for each batch that is filed, however small. So a flood of tasks that
- * have to wait anyway is left to gather. */
+/* RabbitMQ syncs its disk for each batch, however small. So tasks are left to gather while they
+ * would have to wait anyway: behind our other moves, or in a hold queue. */
 void rabbit_steer_intake(struct rabbit *rabbit)
 {
-    if (rabbit->fresh_bytes && rabbit->fresh_bytes < AMPLE_BYTES &&
-        pace_is_flood(&rabbit->filings, clock_now_ms()))
+    if (rabbit->moving < MANY_MOVES && !pace_is_flood(&rabbit->filings, clock_now_ms()))
+        timer_stop(rabbit->rest);
+    else if (rabbit->fresh_bytes && rabbit->fresh_bytes < AMPLE_BYTES)
         timer_after(rabbit->rest, REST_MS);
     rabbit->fresh_bytes = 0;
     rabbit_link_pause(rabbit->links[LINK_INTAKE],

@@ -155,6 +155,7 @@ struct rabbit {
     struct buf scratch;
 
     TAILQ_HEAD(, transfer) unconfirmed;
+    size_t moving; /* transfers, sent or not */
     uint64_t published;
     uint64_t awaited; /* the oldest that was unconfirmed at the last tick */
     int awaited_s;

@@ -49,6 +49,7 @@ struct transfer *rabbit_transfer(struct rabbit *rabbit, const struct move *move)
     if (!queue->unsent)
         queue->unsent = transfer;
     queue->retired = false;
+    rabbit->moving++;
     rabbit_ensure(queue);
 
     if (to.kind == PLACE_HOST && move->admission.id) {
@@ -72,6 +73,7 @@ static void finish(struct transfer *transfer)
     if (transfer->delivery)
         rabbit_settle(transfer->delivery);
     TAILQ_REMOVE(&transfer->to->transfers, transfer, in_queue);
+    transfer->to->rabbit->moving--;
     rabbit_mark(transfer->to);
     free(transfer);
 }
