@@ -2,35 +2,19 @@
 
 Every message is persistent, in a durable queue, and confirmed to its publisher.
 """
-import subprocess
+import contextlib
 import time
 from functools import partial
 
 from haproxy import start_haproxy
-from rig import Process
+from standins import HOSTS, TASK_BYTES, AmqpStandins, amqp_declare, amqp_publish, mebibytes
 
-TASK_BYTES = 850
 WORKERS = 100
-
-
-def publish(bench, url, count, size=TASK_BYTES, clients=1, window=200):
-    numbers = map(str, (count // clients, size, window))
-    command = [bench.build / "bench/amqp_publisher", url, *numbers]
-    publishers = [subprocess.Popen(command) for _ in range(clients)]
-    assert [publisher.wait() for publisher in publishers] == [0] * clients
-
-
-def declare(site, *queues):
-    """Return a channel straight to the broker."""
-    channel = site.client(direct=True).app.connection_for_write().channel()
-    for queue in queues:
-        channel.queue_declare(queue, durable=True, auto_delete=False)
-    return channel
 
 
 def door_rate(bench, channel, url, queue, count, **keywords):
     start = time.monotonic()
-    publish(bench, url, count, **keywords)
+    amqp_publish(bench, url, count, **keywords)
     rate = count / (time.monotonic() - start)
     assert channel.queue_purge(queue) == count, f"tasks are missing from {queue}"
     return rate
@@ -38,7 +22,7 @@ def door_rate(bench, channel, url, queue, count, **keywords):
 
 def compare_doors(bench):
     with bench.site("rabbitmq") as site:
-        channel = declare(site, "celery")
+        channel = amqp_declare(site, "celery")
         peers = {"direct": (site.broker.url, "celery"),
                  "HAProxy": (site.broker.url_at(start_haproxy(site).port), "celery"),
                  "headroom": (site.headroom(args=["--only", "door"]).url, "headroom.inbox.celery")}
@@ -56,25 +40,34 @@ def compare_doors(bench):
                          at_least=0.9)
 
 
-def path_rate(bench, count, standins):
-    """With no stand-ins, the queue is consumed straight from the broker."""
-    with bench.site("rabbitmq") as site:
-        declare(site, "celery")
-        if standins:
-            daemon = site.headroom({"standins": "memory = 64G\nhostnames = standin-*"})
-            daemon.wait_tasks(held=0)
-        workers = site.start(Process(
-            [bench.build / "bench/amqp_workers", site.url, str(standins)],
-            site.path("workers")))
-        if standins:
-            daemon.wait_workers(**{f"standin-{number}": 1 for number in range(standins)})
+def idle_cost(bench, count):
+    """Each connection has published a task."""
+    with bench.site("rabbitmq") as site, contextlib.ExitStack() as stack:
+        amqp_declare(site, "celery")
+        door = site.headroom(args=["--only", "door"])
+        app = site.client().app
 
-        def run_until(total, count):
-            publish(bench, site.url, count)
-            workers.wait_for(lambda: workers.log.split()[-1:] == [str(total)], "to finish", 300)
-        run_until(1000, 1000)  # headroom learns that the task is short
+        def add_connection():
+            link = stack.enter_context(app.connection_for_write(
+                transport_options={"confirm_publish": True}))
+            app.send_task("rig.empty", connection=link, ignore_result=True)
+        add_connection()
+        before = mebibytes(door)
+        for _ in range(count):
+            add_connection()
+        return (mebibytes(door) - before) * 1024 / count
+
+
+def path_rate(bench, count, hosts):
+    """With no hosts, the queue is consumed straight from the broker."""
+    with bench.site("rabbitmq") as site:
+        amqp_declare(site, "celery")
+        if hosts:
+            site.headroom(HOSTS)
+        workers = AmqpStandins(bench, site, hosts)
+        workers.run_tasks(1000)  # headroom learns that the task is short
         start = time.monotonic()
-        run_until(1000 + count, count)
+        workers.run_tasks(count)
         return count / (time.monotonic() - start)
 
 
@@ -89,3 +82,9 @@ def run(bench):
         "tasks/s")
     bench.target("whole path, ratio to direct",
                  rates["headroom"] / rates["direct publish and consume"], at_least=0.33)
+
+    counts = bench.size((500, 5_000), (500,))
+    costs = bench.compare("The AMQP door's memory, with idle connections numbering",
+                          {f"{count:,}": partial(idle_cost, bench, count) for count in counts},
+                          "kB each")
+    bench.target("kB for an idle connection", max(costs.values()), at_most=8)

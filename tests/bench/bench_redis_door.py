@@ -98,7 +98,6 @@ def run(bench):
                          rates["headroom"] / rates["HAProxy"])
 
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     # One address has about 28,000 ports to connect from.
     most = min((limit - 200) // 2, 25_000)
     counts = sorted({min(count, most) for count in bench.size((500, 5_000, 50_000), (500,))})

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib
 import os
+import resource
 import statistics
 import sys
 from pathlib import Path
@@ -89,6 +90,8 @@ def main():
     if unknown := set(options.names) - set(known):
         parser.error(f"no benchmark {', '.join(unknown)}; there are: {', '.join(known)}")
 
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     runs = 1 if options.quick else options.runs
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}; medians of {runs} runs")
     missed = []

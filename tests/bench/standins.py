@@ -1,34 +1,24 @@
-"""Light stand-ins for workers and publishers on Redis, and what processes cost."""
+"""Light stand-ins for workers and publishers, and what processes cost."""
 import os
-import resource
 import subprocess
+from functools import partial
 from pathlib import Path
 
 from rig import MIB, Process
 
 HOSTS = {"standins": "memory = 64G\nhostnames = standin-*"}
+TASK_BYTES = 850
 
 
-class Standins(Process):
-    """They use `port`, else the site's door, which is waited for, else its broker.
+class Fleet(Process):
+    """Stand-in workers. A door, if the site has one, is waited for until it has found them all."""
 
-    See redis_workers.c."""
-
-    def __init__(self, bench, site, hosts, each=1, mode="celery", port=None):
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        self._bench = bench
-        self._port = str(port or (site.door or site.broker).port)
+    def __init__(self, site, command, count):
+        super().__init__(command, site.path("workers"))
         self._expected = 0
-        super().__init__([bench.build / "bench/redis_workers", self._port, hosts, each, mode],
-                         site.path("workers"))
         site.start(self)
         if site.door:
-            site.door.wait_for(lambda: _open_workers(site.door) == hosts * each, "to find all", 120)
-
-    def publish(self, count, mebibytes=1, sizes=1, padding=0):
-        subprocess.run([self._bench.build / "bench/redis_publisher", self._port,
-                        *map(str, (count, mebibytes, sizes, padding))], check=True)
+            site.door.wait_for(lambda: _open_workers(site.door) == count, "to find all", 120)
 
     def run_tasks(self, count, at_once=True, **keywords):
         """Publish, and wait until exactly that many more are done.
@@ -40,6 +30,48 @@ class Standins(Process):
         self.publish(count, **keywords)
         self.resume()
         self.wait_for(lambda: self.log.split()[-1:] == [str(self._expected)], "to finish", 300)
+
+
+class Standins(Fleet):
+    """On Redis, by way of `port` or else of the site's door. See redis_workers.c."""
+
+    def __init__(self, bench, site, hosts, each=1, mode="celery", port=None):
+        self._bench = bench
+        self._port = str(port or (site.door or site.broker).port)
+        command = [bench.build / "bench/redis_workers", self._port, hosts, each, mode]
+        super().__init__(site, command, hosts * each)
+
+    def publish(self, count, mebibytes=1, sizes=1, padding=0):
+        subprocess.run([self._bench.build / "bench/redis_publisher", self._port,
+                        *map(str, (count, mebibytes, sizes, padding))], check=True)
+
+
+class AmqpStandins(Fleet):
+    """On RabbitMQ. With no hosts they only consume. See amqp_workers.c."""
+
+    def __init__(self, bench, site, hosts):
+        self._publish = partial(amqp_publish, bench, site.url)
+        if site.door:
+            site.door.wait_stats(bool, "to declare Celery's exchanges")
+        super().__init__(site, [bench.build / "bench/amqp_workers", site.url, hosts], hosts)
+
+    def publish(self, count, mebibytes=1, sizes=1):
+        self._publish(count, mebibytes=mebibytes, sizes=sizes)
+
+
+def amqp_publish(bench, url, count, size=TASK_BYTES, clients=1, window=200, mebibytes=1, sizes=1):
+    numbers = map(str, (count // clients, size, window, mebibytes, sizes))
+    command = [bench.build / "bench/amqp_publisher", url, *numbers]
+    publishers = [subprocess.Popen(command) for _ in range(clients)]
+    assert [publisher.wait() for publisher in publishers] == [0] * clients
+
+
+def amqp_declare(site, *queues):
+    """Return a channel straight to the broker."""
+    channel = site.client(direct=True).app.connection_for_write().channel()
+    for queue in queues:
+        channel.queue_declare(queue, durable=True, auto_delete=False)
+    return channel
 
 
 def _open_workers(daemon):
