@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <openssl/err.h>
+#include <sys/ioctl.h>
 
 #include "proxy/net/tls.h"
 
@@ -210,4 +211,12 @@ void stream_pause(struct stream *stream, bool paused)
     else
         event_add(&stream->readable, NULL);
     read_again_soon(stream);
+}
+
+bool stream_is_caught_up(const struct stream *stream)
+{
+    int unread = 0;
+    if (!stream_is_open(stream) || ioctl(stream->socket.fd, FIONREAD, &unread) != 0)
+        return false;
+    return unread == 0 && !(stream->socket.tls && SSL_has_pending(stream->socket.tls));
 }

@@ -62,3 +62,6 @@ void stream_end_writing(struct stream *stream);
 
 /* Stop reading, or go on. */
 void stream_pause(struct stream *stream, bool paused);
+
+/* All that has arrived has been read. */
+bool stream_is_caught_up(const struct stream *stream);

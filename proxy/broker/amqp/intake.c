@@ -4,9 +4,8 @@
 #include "proxy/broker/amqp/rabbit.h"
 
 enum {
-    REST_MS = 15,       /* at most */
-    MANY_MOVES = 16,    /* under way, when RabbitMQ is behind */
-    AMPLE_BYTES = 8192, /* more may lie behind a read of this size, so no rest follows it */
+    REST_MS = 15,    /* at most */
+    MANY_MOVES = 16, /* under way, when RabbitMQ is behind */
 };
 
 static enum task_verdict read_task(struct rabbit *rabbit, const struct parcel *parcel,
@@ -64,13 +63,13 @@ void rabbit_run_intake(struct rabbit *rabbit)
  * would have to wait anyway: behind our other moves, or in a hold queue. */
 void rabbit_steer_intake(struct rabbit *rabbit)
 {
+    struct link *link = rabbit->links[LINK_INTAKE];
     if (rabbit->moving < MANY_MOVES && !pace_is_flood(&rabbit->filings, clock_now_ms()))
         timer_stop(rabbit->rest);
-    else if (rabbit->fresh_bytes && rabbit->fresh_bytes < AMPLE_BYTES)
+    else if (rabbit->just_consumed && rabbit_link_is_caught_up(link))
         timer_after(rabbit->rest, REST_MS);
-    rabbit->fresh_bytes = 0;
-    rabbit_link_pause(rabbit->links[LINK_INTAKE],
-                      timer_is_set(rabbit->rest) || rabbit->consumed.bytes > HAND_BYTES);
+    rabbit->just_consumed = false;
+    rabbit_link_pause(link, timer_is_set(rabbit->rest) || rabbit->consumed.bytes > HAND_BYTES);
 }
 
 void rabbit_move(struct broker *broker, struct message *message, const struct move *move)

@@ -336,6 +336,11 @@ void rabbit_link_pause(struct link *link, bool paused)
     link->paused = paused;
 }
 
+bool rabbit_link_is_caught_up(const struct link *link)
+{
+    return stream_is_caught_up(&link->stream);
+}
+
 const char *rabbit_link_blocked(const struct link *link)
 {
     return link->blocked;

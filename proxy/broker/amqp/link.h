@@ -30,6 +30,7 @@ size_t rabbit_link_frame_max(const struct link *link);
 
 /* Stop reading, or go on. */
 void rabbit_link_pause(struct link *link, bool paused);
+bool rabbit_link_is_caught_up(const struct link *link); /* with all that has arrived */
 
 /* Call no handler again. */
 void rabbit_link_silence(struct link *link);

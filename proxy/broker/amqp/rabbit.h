@@ -147,7 +147,7 @@ struct rabbit {
     int64_t consumer_priority;
 
     struct deliveries for_intake;
-    size_t fresh_bytes;  /* consumed in this turn */
+    bool just_consumed;  /* a task, in this turn */
     struct pace filings; /* of tasks that have to wait */
     struct timer *rest;  /* while it is set, no task is read */
     struct message batch[INTAKE_BATCH];

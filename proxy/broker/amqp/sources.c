@@ -185,7 +185,7 @@ static void on_delivered(void *context, const char *consumer, struct parcel *par
     }
     struct delivery *delivery = rabbit_take(&rabbit->consumed, queue, parcel);
     STAILQ_INSERT_TAIL(&rabbit->for_intake, delivery, in_line);
-    rabbit->fresh_bytes += delivery->size;
+    rabbit->just_consumed = true;
 }
 
 static void on_cancelled(void *context, const char *consumer)
