@@ -8,7 +8,7 @@
  * A head that its role's limit holds back claims room under that limit in the same way. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 /* In a small fleet every host is compared for a claim. In a large one a sample does: some other
  * host usually has room before the claimed one, and the cost must not grow with the fleet. */

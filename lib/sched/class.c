@@ -2,7 +2,7 @@
  * being fetched, so that reading the same head again costs it nothing. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 /* Tasks that need more than half of any host run one to a host. Left for last, they end a batch
  * with nothing small to fill the rest, so they count as this much older. */

@@ -1,7 +1,7 @@
 /* Turning a task into a demand, whose role, queue and run times are found once and then shared. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 struct sched_queue *sched_queue_take(struct sched *sched, const char *name)
 {

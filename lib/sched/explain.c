@@ -1,7 +1,7 @@
 /* Why a task waits, in words and numbers. */
 #include <inttypes.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 enum {
     HOSTS_NAMED = 3

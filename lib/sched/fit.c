@@ -1,5 +1,5 @@
 /* Whether a task could run at all, and the class that it therefore waits in. */
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 static void survey_absent(struct sched *sched, const struct map *sized_hosts)
 {

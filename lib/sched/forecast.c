@@ -1,7 +1,7 @@
 /* When a host will have room, going by how long its tasks' names have taken before. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 struct likely_end {
     int64_t likely_ms;

@@ -2,7 +2,7 @@
  * each time: few tasks have grants, and a restored or doubled one then needs no special care. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 static int compare_cpus(const void *left, const void *right)
 {

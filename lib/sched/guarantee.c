@@ -1,7 +1,7 @@
 /* Where each role's guarantee sits. It moves in *pieces*: one set, or all that a host keeps of a
  * total. A piece goes where it is whole at once; failing that, to the host likely to have room
  * first, and from there to any host that turns out to have room sooner. */
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 static bool has_sets(const struct sched_role *role)
 {

@@ -1,6 +1,6 @@
 /* Whether one task may start on one host. Placement and its explanations both ask here, so the
  * reason given is always the one that counted. */
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 static enum wait_reason judge_memory(const struct sched_host *host, const struct demand *demand,
                                      int64_t growth_bytes)

@@ -1,7 +1,7 @@
 /* Leases: charging a task to its host, worker and role, and giving all of that back. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 /* Add `sign` times the lease's part in the host's measured memory. */
 static void account_measured(const struct sched_lease *lease, int sign)

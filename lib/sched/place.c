@@ -1,6 +1,6 @@
 /* The placement pass: roles in their turns, each role's classes by priority and age, and for the
  * first head that fits, the best host. A head that does not fit blocks no other. */
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 static bool is_better(const struct verdict *a, const struct verdict *b)
 {

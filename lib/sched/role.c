@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "lib/config/glob.h"
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 struct room role_set(const struct sched_role *role)
 {

@@ -2,7 +2,7 @@
  * used first, once there are too many. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 enum {
     MAX_NAMES = 4096,

@@ -1,7 +1,7 @@
 /* Making, reconfiguring and freeing a sched. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 struct sched *sched_new(const struct config *config)
 {

@@ -3,7 +3,7 @@
  * pays too, in full, so that what a role is charged never depends on another role's tasks. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 static struct segment *find(const struct sched_host *host, const char *name)
 {

@@ -3,7 +3,7 @@
  * backed stays with its role, whichever other guarantee comes to the host later. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 struct stake *stake_find(const struct sched_host *host, const struct sched_role *role)
 {

@@ -1,6 +1,6 @@
 /* Clearing a host of guarantees, for a task that fits no other host or so that it can be removed.
  * The stakes there are marked as leaving; guarantee.c does the rest. */
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 /* Whether the hosts other than `host` could hold `rest` of the role's guarantee. */
 static bool fits_elsewhere(const struct sched *sched, const struct sched_host *host,

@@ -1,5 +1,5 @@
 /* The state of hosts and roles, in the terms that the stats use. */
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 static void view_segments(struct sched *sched, const struct sched_host *host,
                           struct host_view *view)

@@ -1,7 +1,7 @@
 /* Workers: their slots, and whose tasks they can be given. */
 #include <stdlib.h>
 
-#include "lib/sched/state.h"
+#include "lib/sched/internal.h"
 
 bool sched_worker_serves(const struct sched_worker *worker, const struct sched_queue *queue)
 {

@@ -5,7 +5,7 @@
 #include "proxy/net/log.h"
 #include "proxy/scheduler/agents.h"
 #include "proxy/scheduler/hosts.h"
-#include "proxy/scheduler/lines.h"
+#include "proxy/scheduler/queues.h"
 #include "proxy/scheduler/workers.h"
 
 bool size_task(struct scheduler *scheduler, const struct ticket *ticket, bool finished,

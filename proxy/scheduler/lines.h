@@ -4,27 +4,7 @@
 #pragma once
 
 #include "proxy/scheduler/leases.h"
-
-struct draining {
-    bool on;
-    bool again; /* what has passed intake already must do so once more */
-};
-
-/* A managed queue. */
-struct queue {
-    struct scheduler *scheduler;
-    char *name;
-    struct line **lines; /* by slot; NULL where it is free */
-    size_t slot_count;
-    bool found;      /* the broker has said which slots are in use */
-    bool has_parked; /* or has had, in this term */
-    int64_t running;
-    int64_t delayed;
-    bool delayed_changed;
-    char delayed_cursor[24]; /* how far its index has been checked; "" while a check is under way */
-    struct draining draining_parked;
-    struct draining draining_delayed;
-};
+#include "proxy/scheduler/queues.h"
 
 struct line {
     struct queue *queue;
@@ -52,24 +32,7 @@ struct line {
     int64_t used_ms;
 };
 
-/* NULL at MAX_QUEUES, or for a name that is too long. */
-struct queue *queue_get(struct scheduler *scheduler, const char *name);
-void queues_add_configured(struct scheduler *scheduler);
-
-/* Enter a delayed task in the ledger's index, or with no ticket remove it. */
-void queue_index_delayed(struct queue *queue, const char *id, const char *ticket);
-void queues_watch(struct scheduler *scheduler);
-void queue_purged(struct queue *queue);
-void queue_drain(struct queue *queue, enum place_kind kind);
-void queue_release(struct queue *queue);
-void queues_count_delayed(struct scheduler *scheduler);
-void queues_review(struct scheduler *scheduler, int64_t now_ms);
-void queues_store_all(struct scheduler *scheduler);
-void queues_free(struct scheduler *scheduler);
-
-/* The broker's handlers, whose context is the scheduler. */
-void queues_on_found(void *context, const char *name, const int64_t *counts, size_t slot_count);
-void queues_on_drained(void *context, const struct place *place);
+/* The broker's handler, whose context is the scheduler. */
 void lines_on_peeked(void *context, const struct place *hold, int64_t length,
                      const struct span *tickets, size_t count);
 

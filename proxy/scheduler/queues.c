@@ -1,4 +1,5 @@
-/* The managed queues, each with its lines and the tasks that wait aside. */
+#include "proxy/scheduler/queues.h"
+
 #include <stdlib.h>
 
 #include "lib/config/glob.h"

@@ -6,7 +6,7 @@
 #include "proxy/net/log.h"
 #include "proxy/scheduler/hosts.h"
 #include "proxy/scheduler/leases.h"
-#include "proxy/scheduler/lines.h"
+#include "proxy/scheduler/queues.h"
 
 static void control(void *context, const struct control_request *request)
 {
