@@ -52,9 +52,9 @@ def run(bench):
             "stock Celery": partial(rate, events=False),
             "stock with events": rate,
             BEHIND_HAPROXY: partial(rate, via="haproxy"),
-            "Dask with resources": partial(dask_rate, bench, count),
-            "headroom": partial(rate, via="headroom")}, "tasks/s")
-        ours = rates.pop("headroom")
-        for peer, theirs in rates.items():
-            bench.target(f"{kind}: headroom / {peer}", ours / theirs,
+            "headroom": partial(rate, via="headroom"),
+            "Dask with resources": partial(dask_rate, bench, count)}, "tasks/s")
+        del rates["headroom"]
+        for peer in rates:
+            bench.target(f"{kind}: headroom / {peer}", bench.ratio("headroom", peer),
                          at_least=0.9 if peer == BEHIND_HAPROXY else None)

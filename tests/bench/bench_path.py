@@ -4,6 +4,7 @@ from functools import partial
 
 from standins import HOSTS, Standins, cpu_seconds
 
+BARE = "bare LPUSH and BRPOP"
 WORKERS = 100
 ROUND = 20_000
 MEBIBYTES = 4096  # so 16 fit each host, and the rest of a round may have to wait
@@ -31,15 +32,15 @@ def measure(bench, rounds, admitted, at_once=True, count=WORKERS, padding=0):
 
 def run(bench):
     rounds = bench.size(5, 1)
-    peers = {"bare LPUSH and BRPOP": partial(measure, bench, rounds, False),
+    peers = {BARE: partial(measure, bench, rounds, False),
              "headroom": partial(measure, bench, rounds, True),
              "headroom, nine in ten held first": partial(measure, bench, rounds, True, False)}
     found = bench.compare(f"Publish to end event on Redis, with stand-ins for {WORKERS} workers",
                           peers)
-    bare = found.pop("bare LPUSH and BRPOP")["tasks/s"]
+    del found[BARE]
     for name, figures in found.items():
         bench.target(f"{name}: tasks a second", figures["tasks/s"], at_least=10_000)
-        bench.target(f"{name}: ratio to bare", figures["tasks/s"] / bare)
+        bench.target(f"{name}: ratio to bare", bench.ratio(name, BARE))
 
     for what, keywords in (("workers", {"count": 10 * WORKERS}),
                            ("message size", {"padding": TENFOLD_PADDING})):

@@ -32,11 +32,11 @@ def compare_doors(bench):
                 ("one client with 200 unconfirmed", 32_000, {}),
                 ("the same with ten times the size", 8_000, {"size": 10 * TASK_BYTES})):
             count = bench.size(count, count // 10)
-            rates = bench.compare(
+            bench.compare(
                 f"Publishing to RabbitMQ: {what}",
                 {name: partial(door_rate, bench, channel, *peer, count, **keywords)
                  for name, peer in peers.items()}, "tasks/s")
-            bench.target(f"{what}, ratio to HAProxy", rates["headroom"] / rates["HAProxy"],
+            bench.target(f"{what}, ratio to HAProxy", bench.ratio("headroom", "HAProxy"),
                          at_least=0.9)
 
 
@@ -74,14 +74,14 @@ def path_rate(bench, count, hosts):
 def run(bench):
     compare_doors(bench)
     count = bench.size(40_000, 4_000)
-    rates = bench.compare(
+    bench.compare(
         f"Publish to end event on RabbitMQ, with stand-ins for {WORKERS} workers",
         {"direct publish and consume": partial(path_rate, bench, count, 0),
          "headroom": partial(path_rate, bench, count, WORKERS),
          "headroom, ten times the workers": partial(path_rate, bench, count, 10 * WORKERS)},
         "tasks/s")
     bench.target("whole path, ratio to direct",
-                 rates["headroom"] / rates["direct publish and consume"], at_least=0.33)
+                 bench.ratio("headroom", "direct publish and consume"), at_least=0.33)
 
     counts = bench.size((500, 5_000), (500,))
     costs = bench.compare("The AMQP door's memory, with idle connections numbering",

@@ -54,7 +54,7 @@ def compare_publishing(bench, site, ports, size, clients, count):
     task = task_of(site, size)
     keys = {name: "headroom.inbox.celery" if name == "headroom" else "celery" for name in ports}
     count = bench.size(count, count // 20)
-    return bench.compare(
+    bench.compare(
         f"Publishing tasks of {len(task):,} bytes, {clients} at a time",
         {name: partial(publish, site, port, keys[name], task, clients, count)
          for name, port in ports.items()}, "tasks/s")
@@ -89,13 +89,13 @@ def run(bench):
                  "HAProxy": start_haproxy(site).port,
                  "headroom": site.headroom(args=DOOR_ONLY).port}
         for clients, count in ((16, 100_000), (1, 30_000)):
-            rates = compare_publishing(bench, site, ports, TASK_BYTES, clients, count)
+            compare_publishing(bench, site, ports, TASK_BYTES, clients, count)
             bench.target(f"{clients} at a time, ratio to HAProxy",
-                         rates["headroom"] / rates["HAProxy"], at_least=0.9)
+                         bench.ratio("headroom", "HAProxy"), at_least=0.9)
         for factor, count in ((10, 30_000), (100, 4_000)):
-            rates = compare_publishing(bench, site, ports, TASK_BYTES * factor, 16, count)
+            compare_publishing(bench, site, ports, TASK_BYTES * factor, 16, count)
             bench.target(f"{factor} times the size, ratio to HAProxy",
-                         rates["headroom"] / rates["HAProxy"])
+                         bench.ratio("headroom", "HAProxy"))
 
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     # One address has about 28,000 ports to connect from.

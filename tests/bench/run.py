@@ -28,6 +28,7 @@ class Bench:
         self.build = programs.headroom().parent
         self.missed = []
         self._stack = stack
+        self._samples = {}
         self._node = Node.kept()
 
     def size(self, full, quick):
@@ -46,13 +47,19 @@ class Bench:
         A function returns a number in `unit`, or {unit: number} for several figures.
         """
         print(f"\n{title}", flush=True)
-        samples = {name: [] for name in peers}
+        samples = self._samples = {name: [] for name in peers}
         for _ in range(self.runs):
             for name, function in peers.items():
                 result = function()
                 samples[name].append(result if isinstance(result, dict) else {unit: result})
         medians = {name: self._report(name, results) for name, results in samples.items()}
         return {name: found.get(unit, found) for name, found in medians.items()}
+
+    def ratio(self, name, peer, unit="tasks/s"):
+        """Of the last compare(): the median of each round's ratio, since a shared machine's speed
+        changes from one round to the next by more than the peers differ."""
+        rounds = zip(self._samples[name], self._samples[peer])
+        return statistics.median(ours[unit] / theirs[unit] for ours, theirs in rounds)
 
     def measure(self, title, function, unit=""):
         """compare(), for headroom alone."""
