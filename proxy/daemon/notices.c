@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "lib/base/json.h"
-#include "lib/base/pace.h"
 #include "proxy/ledger/keys.h"
 #include "proxy/net/log.h"
 #include "proxy/net/nonce.h"
@@ -15,6 +14,7 @@ enum {
      * looking by itself, and every notice is work for Redis and for each daemon. */
     NEWS_GAP_MS = 2,
     FLOOD_GAP_MS = 15,
+    FLOOD_TASKS = 4,
     MAX_RELAYED_SIZES = 1000,
     REFUSAL_LOG_GAP_MS = 1000,
 };
@@ -37,7 +37,7 @@ struct notices {
 
     /* News not yet sent. */
     struct strings diverted;
-    struct pace diversions;
+    unsigned diverted_tasks;
     struct strings purged;
     json_t *sizes;
     int64_t refused;
@@ -97,8 +97,8 @@ static void send_news(void *context)
     char *text = json_take_text(news);
     redis_call(notices->commands, NULL, NULL, "PUBLISH", notices->channel.text, text);
     free(text);
-    bool in_flood = pace_is_flood(&notices->diversions, clock_now_ms());
-    timer_after(notices->gap, in_flood ? FLOOD_GAP_MS : NEWS_GAP_MS);
+    timer_after(notices->gap, notices->diverted_tasks >= FLOOD_TASKS ? FLOOD_GAP_MS : NEWS_GAP_MS);
+    notices->diverted_tasks = 0;
 }
 
 static void send_soon(struct notices *notices)
@@ -122,7 +122,7 @@ static void on_diverted(void *context, const char *queue)
     /* RabbitMQ pushes what reaches an inbox, so the scheduler need only learn of new queues. */
     if (config_is_amqp(notices->config) && strings_has(&notices->config->queues, queue))
         return;
-    pace_note(&notices->diversions, clock_now_ms());
+    notices->diverted_tasks++;
     note_queue(notices, &notices->diverted, queue);
 }
 

@@ -45,6 +45,11 @@ static void on_slots(void *context, const struct reply *reply)
     free(kept);
 }
 
+static int64_t poll_gap_ms(const struct lists *lists)
+{
+    return MAX(POLL_MS, (int64_t)map_count(&lists->queues) * POLL_MS_PER_QUEUE);
+}
+
 static void watch(struct broker *broker, const char *name)
 {
     struct lists *lists = (struct lists *)broker;
@@ -52,7 +57,7 @@ static void watch(struct broker *broker, const char *name)
     struct watched *queue = xmalloc(sizeof *queue);
     *queue = (struct watched){ .name = xstrdup(name), .managed = config_manages(config, name) };
     map_put(&lists->queues, name, queue);
-    timer_every(lists->poll, MAX(POLL_MS, (int64_t)map_count(&lists->queues) * POLL_MS_PER_QUEUE));
+    timer_every(lists->poll, poll_gap_ms(lists));
 
     ledger_begin(lists->ledger, "slots");
     ledger_add_text(lists->ledger, lists_named_key(lists, PLACE_SLOTS));
@@ -71,10 +76,17 @@ static void sweep(struct broker *broker, bool on)
     ((struct lists *)broker)->sweeping = on;
 }
 
-static void wake(struct broker *broker, const char *queue)
+/* Every script stalls Redis's other clients, so a flood of tasks that have to wait anyway is left
+ * to the poll, unless many queues have made that slow. */
+static void wake(struct broker *broker, const char *name)
 {
-    lists_wake((struct lists *)broker, queue);
-    lists_take((struct lists *)broker);
+    struct lists *lists = (struct lists *)broker;
+    struct watched *queue = map_get(&lists->queues, name);
+    if (!queue)
+        return;
+    queue->awake = true;
+    if (!pace_is_flood(&queue->filings, clock_now_ms()) || poll_gap_ms(lists) > POLL_MS)
+        lists_take(lists);
 }
 
 static void on_poll(void *context)
@@ -105,10 +117,12 @@ static void add_delivery(struct lists *lists, const struct move *move, struct sp
     ledger_add(lists->ledger, move->headers_json);
 }
 
-/* Doors count held tasks, and a new leader finds them, by the number of slots. */
-static void note_slot(struct lists *lists, const struct place *hold)
+static void note_filing(struct lists *lists, const struct place *hold)
 {
     struct watched *queue = map_get(&lists->queues, hold->queue);
+    pace_note(&queue->filings, clock_now_ms());
+
+    /* Doors count held tasks, and a new leader finds them, by the number of slots. */
     if (hold->slot < queue->slot_count)
         return;
     queue->slot_count = hold->slot + 1;
@@ -125,7 +139,7 @@ static void move(struct broker *broker, struct message *message, const struct mo
     const struct grasped *grasped = &lists->grasped[message - lists->messages];
     lists->moved++;
     if (move->to.kind == PLACE_HOLD)
-        note_slot(lists, &move->to);
+        note_filing(lists, &move->to);
 
     /* The serial keeps two equal messages apart in the delay set. */
     struct buf wrapping = { 0 };

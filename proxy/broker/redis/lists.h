@@ -5,6 +5,7 @@
 #include <sys/queue.h>
 
 #include "lib/base/map.h"
+#include "lib/base/pace.h"
 #include "proxy/broker/broker.h"
 
 /* A place that outlives the call that named it. */
@@ -23,6 +24,7 @@ struct watched {
     bool found;
     bool awake; /* the next take looks at it: with many queues, looking at all would be slow */
     size_t slot_count;
+    struct pace filings;
 };
 
 /* What move() needs to know of a message that intake() was shown. */
@@ -73,7 +75,6 @@ const char *lists_named_key(struct lists *lists, const char *name);
 
 /* take.c */
 
-void lists_wake(struct lists *lists, const char *queue);
 void lists_wake_all(struct lists *lists);
 void lists_take(struct lists *lists);
 void lists_drain(struct broker *broker, const struct place *place);

@@ -84,13 +84,6 @@ static bool read_message(const struct reply *pairs, size_t index, struct message
     return true;
 }
 
-void lists_wake(struct lists *lists, const char *queue)
-{
-    struct watched *watched = map_get(&lists->queues, queue);
-    if (watched)
-        watched->awake = true;
-}
-
 void lists_wake_all(struct lists *lists)
 {
     for (struct map_walk at = map_walk(&lists->queues); map_next(&at);)
