@@ -2,20 +2,18 @@
 import contextlib
 import csv
 import json
-import re
 import resource
 import shutil
 import socket
 import subprocess
 from functools import partial
-from pathlib import Path
 
 from haproxy import start_haproxy
 from rig import Process, free_port
 from rig.ports import is_listening
+from standins import TASK_BYTES, mebibytes
 
 DOOR_ONLY = ["--only", "door"]
-TASK_BYTES = 850
 
 
 def task_of(site, size):
@@ -60,10 +58,6 @@ def compare_publishing(bench, site, ports, size, clients, count):
          for name, port in ports.items()}, "tasks/s")
 
 
-def resident_kb(process):
-    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
-
-
 def idle_cost(bench, count):
     """Each connection has published a task, and so has its own to Redis."""
     with bench.site() as site, contextlib.ExitStack() as stack:
@@ -77,10 +71,10 @@ def idle_cost(bench, count):
             link.sendall(push)
             assert link.recv(100).startswith(b":")
         add_connection()
-        before = resident_kb(door)
+        before = mebibytes(door)
         for _ in range(count):
             add_connection()
-        return (resident_kb(door) - before) / count
+        return (mebibytes(door) - before) * 1024 / count
 
 
 def run(bench):
