@@ -93,7 +93,11 @@ static void on_task(struct fleet *fleet, struct worker *worker, enum question qu
     bool active = question == ASK_ACTIVE;
     const char *id = json_get_text(task, "id");
     struct lease *lease = match(fleet, worker, id, active);
-    if (!lease && *id && (active || (question == ASK_RESERVED && !fleet->bypass)))
+
+    /* The copy of a request that was meant for a twin that has just died comes to this one too. */
+    bool is_repeat =
+        fleet->shares_mailboxes && worker->round.replies[question] && fleet_lease(fleet, id);
+    if (!lease && *id && !is_repeat && (active || (question == ASK_RESERVED && !fleet->bypass)))
         lease = adopt(fleet, worker, task);
     if (!lease)
         return;

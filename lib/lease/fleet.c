@@ -113,8 +113,38 @@ void fleet_overhear(struct fleet *fleet, const json_t *request, int64_t now_ms)
         overhear_one(fleet, at.value, to_all ? request : NULL);
 }
 
+/* Those of `names` that more than `count` live processes go by. */
+static json_t *names_shared(const struct fleet *fleet, const json_t *names, unsigned count)
+{
+    json_t *shared = json_array(), *name;
+    size_t i;
+    json_array_foreach(names, i, name) {
+        const char *text = json_string_value(name);
+        const struct worker *worker = text ? map_get(&fleet->workers, text) : NULL;
+        if (worker && process_count_live(fleet, worker) > count)
+            json_array_append(shared, name);
+    }
+    return shared;
+}
+
+void fleet_send(struct fleet *fleet, const struct control_request *request)
+{
+    fleet->actions.control(fleet->context, request);
+
+    /* A queue deals to its consumers in turn, so copies sent in a row reach one process each. */
+    bool more = fleet->shares_mailboxes;
+    for (unsigned sent = 1; more; sent++) {
+        struct control_request copy = *request;
+        copy.destination = names_shared(fleet, request->destination, sent);
+        more = json_array_size(copy.destination) > 0;
+        if (more)
+            fleet->actions.control(fleet->context, &copy);
+        json_decref(copy.destination);
+    }
+}
+
 void fleet_broadcast(struct fleet *fleet, const char *method, json_t *arguments)
 {
     struct control_request request = { method, arguments, .serializer = fleet->serializer };
-    fleet->actions.control(fleet->context, &request);
+    fleet_send(fleet, &request);
 }

@@ -194,6 +194,7 @@ struct fleet {
     struct fleet_actions actions;
     void *context;
     bool requeues_in_place; /* see struct broker */
+    bool shares_mailboxes;  /* likewise; the caller sets it */
     char nonce[LABEL_SIZE / 2];
 
     struct map workers; /* by name */

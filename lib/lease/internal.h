@@ -24,6 +24,11 @@ static inline bool fleet_walk_is_due(const struct fleet *fleet, int64_t *last_ms
     return true;
 }
 
+/* fleet.c */
+
+/* Send a request so that it reaches every live process of the workers that it names. */
+void fleet_send(struct fleet *fleet, const struct control_request *request);
+
 /* worker.c */
 
 /* The worker of that name, new if need be; NULL at MAX_WORKERS. */
@@ -96,3 +101,6 @@ void doubts_settle(struct fleet *fleet, struct worker *worker);
 /* round.c */
 
 void rounds_tick(struct fleet *fleet);
+
+/* Wait no longer for the replies to the worker's open round. */
+void round_abandon(struct worker *worker);

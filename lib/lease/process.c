@@ -108,8 +108,10 @@ struct process *process_meet(struct fleet *fleet, struct worker *worker, int64_t
 void process_heard(struct fleet *fleet, struct worker *worker, struct process *process)
 {
     process->heard_ms = worker->heard_ms = fleet->now_ms;
-    if (fleet->now_ms - process->replaced_ms > TWIN_AFTER_MS)
-        process->replaced_ms = 0;
+    if (!process->replaced_ms || fleet->now_ms - process->replaced_ms <= TWIN_AFTER_MS)
+        return;
+    process->replaced_ms = 0;
+    worker->events_on = false; /* so far, only one of the two may have been told */
 }
 
 /* It has been heard lately, and has neither left nor been replaced. */

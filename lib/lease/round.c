@@ -57,8 +57,14 @@ static void ask(struct fleet *fleet, unsigned question, json_t *names)
     json_t *arguments = arguments_of(question);
     struct control_request request = { question == PING ? "ping" : methods[question], arguments,
                                        names, ticket, fleet->serializer };
-    fleet->actions.control(fleet->context, &request);
+    fleet_send(fleet, &request);
     json_decref(arguments);
+}
+
+void round_abandon(struct worker *worker)
+{
+    worker->round.number = 0;
+    worker->wanted |= worker->round.questions & SURVEY;
 }
 
 static void abandon_if_late(struct fleet *fleet, struct worker *worker)
@@ -66,9 +72,8 @@ static void abandon_if_late(struct fleet *fleet, struct worker *worker)
     struct round *round = &worker->round;
     if (!round->number || fleet->now_ms - round->began_ms <= round->patience_ms)
         return;
-    round->number = 0;
     round->patience_ms = MIN(round->patience_ms * 2, MOST_PATIENCE_MS);
-    worker->wanted |= round->questions & SURVEY;
+    round_abandon(worker);
 }
 
 static void begin_round(struct fleet *fleet, struct worker *worker, struct audience *audience)
@@ -152,7 +157,7 @@ static void enable_events(struct fleet *fleet)
     }
     struct control_request request = { "enable_events", NULL, names, NULL, fleet->serializer };
     if (json_array_size(names))
-        fleet->actions.control(fleet->context, &request);
+        fleet_send(fleet, &request);
     json_decref(names);
 }
 

@@ -95,7 +95,7 @@ void worker_tell(struct fleet *fleet, const struct worker *worker, const char *m
     json_t *destination = json_pack("[s]", worker->name);
     struct control_request request = { method, arguments, destination, NULL, fleet->serializer };
     if (destination)
-        fleet->actions.control(fleet->context, &request);
+        fleet_send(fleet, &request);
     json_decref(destination);
     json_decref(arguments);
 }
@@ -131,6 +131,9 @@ void worker_on_stats(struct fleet *fleet, struct worker *worker, const json_t *r
     struct process *process =
         process_meet(fleet, worker, stats.pid, timed ? fleet->now_ms - stats.uptime_ms : 0);
     process_heard(fleet, worker, process);
+
+    /* Its twin may have answered for the name while this one was not listening yet. */
+    worker->events_on &= process->round != 0;
     process->round = round;
     if (asked_ms > process->left_ms && (timed || stats.uptime_ms < 0))
         process->left_ms = 0;
@@ -163,6 +166,7 @@ void worker_on_event(struct fleet *fleet, const struct celery_event *event)
         worker_doubt(fleet, worker, INTRODUCTION);
     }
     if (leaving) {
+        round_abandon(worker); /* or a twin's leases would wait on this one's replies */
         fleet->urgent = true;
         fleet->actions.worker_changed(fleet->context, worker);
     }

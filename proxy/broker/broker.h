@@ -117,6 +117,9 @@ struct broker {
     /* A task that a worker requeues, or drops with its connection, returns to its host queue and
      * not to the original. */
     bool requeues_in_place;
+
+    /* Workers of one node name read one control queue, so each request reaches only one. */
+    bool shares_mailboxes;
     bool high_priority_first;
     bool silences_workers; /* for now, as under a memory alarm, their events cannot reach us */
 };

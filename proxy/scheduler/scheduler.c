@@ -231,6 +231,7 @@ struct scheduler *scheduler_open(const struct scheduler_setup *setup, struct err
     scheduler->sched = sched_new(setup->config);
     scheduler->fleet = fleet_new(setup->config, &workers_actions, scheduler,
                                  scheduler->broker->requeues_in_place, nonce.text, clock_now_ms());
+    scheduler->fleet->shares_mailboxes = scheduler->broker->shares_mailboxes;
     scheduler->triage = (struct triage){
         .config = setup->config,
         .fleet = scheduler->fleet,

@@ -138,6 +138,17 @@ def test_two_workers_with_one_name(site, journal):
     finish_in_turn(site)
 
 
+@pytest.mark.parametrize("together", [True, False], ids=["together", "in_turn"])
+def test_each_worker_of_one_name_is_told_what_to_do(site, journal, together):
+    site.headroom(ALPHA)
+    twins = (site.workers("w1@alpha", "w1@alpha") if together
+             else [site.worker("w1@alpha"), site.worker("w1@alpha")])
+    for twin in twins:
+        twin.wait_log("Events of group {task} enabled")
+        twin.wait_log("Started consuming from headroom.host.alpha")
+    assert_ran_once_within_capacity(journal, send_mixed(site, 8))
+
+
 def test_a_worker_without_remote_control_is_no_silent_stall(site):
     daemon = site.headroom(ALPHA)
     site.worker("w1@alpha", settings={"worker_enable_remote_control": False})

@@ -16,7 +16,23 @@ static void stop(void)
 
 static void become_rabbitmq(void)
 {
-    rig->fleet->requeues_in_place = true;
+    rig->fleet->requeues_in_place = rig->fleet->shares_mailboxes = true;
+}
+
+static int count_unread(const char *method)
+{
+    int count = 0;
+    for (size_t i = 0; i < json_array_size(rig->inbox); i++)
+        count += text_equals(json_get_text(json_array_get(rig->inbox, i), "method"), method);
+    return count;
+}
+
+/* A second process takes the worker's name and is heard once. It answers no request. */
+static void meet_twin(void)
+{
+    rig_tell(rig, EVENT_WORKER_HEARTBEAT, .pid = 200);
+    rig_run(rig, 600);
+    rig_tell(rig, EVENT_WORKER_HEARTBEAT);
 }
 
 START_TEST(an_end_event_ends_the_lease)
@@ -254,13 +270,39 @@ START_TEST(one_request_turns_on_the_events_of_many_workers)
     }
     json_decref(saved);
     fleet_tick(rig->fleet, rig->now_ms);
-    int requests = 0;
-    for (size_t i = 0; i < json_array_size(rig->inbox); i++)
-        requests +=
-            text_equals(json_get_text(json_array_get(rig->inbox, i), "method"), "enable_events");
-    ck_assert_int_eq(requests, 1);
+    ck_assert_int_eq(count_unread("enable_events"), 1);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         ck_assert(fleet_restore_worker(rig->fleet, names[i], NULL)->events_on);
+}
+
+START_TEST(twins_that_share_a_mailbox_get_a_copy_each)
+{
+    rig->fleet->shares_mailboxes = _i;
+    meet_twin();
+    fleet_tick(rig->fleet, rig->now_ms);
+    ck_assert_int_eq(count_unread("enable_events"), _i ? 2 : 1);
+    ck_assert_int_eq(count_unread("stats"), _i ? 2 : 1);
+}
+
+START_TEST(a_task_that_is_listed_again_for_a_dead_twin_is_charged_once)
+{
+    become_rabbitmq();
+    rig_start_task(rig, "a");
+    meet_twin();
+    rig_run(rig, 5000);
+    ck_assert_uint_eq(rig->fleet->lease_count, 1);
+}
+
+START_TEST(a_twin_that_leaves_is_not_waited_for)
+{
+    meet_twin();
+    rig_run(rig, 4000);
+    struct lease *lease = rig_admit(rig, "a", 0);
+    rig->active = "a";
+    rig_tell(rig, EVENT_WORKER_OFFLINE, .pid = 200);
+    rig_run(rig, 1500);
+    ck_assert_ptr_nonnull(lease->process);
+    ck_assert_int_eq(lease->process->pid, 100);
 }
 
 void unit_add_tests(TCase *tests)
@@ -287,4 +329,7 @@ void unit_add_tests(TCase *tests)
     tcase_add_test(tests, a_direct_worker_is_taken_off_the_original_until_a_bypass);
     tcase_add_test(tests, an_operators_cancel_consumer_counts);
     tcase_add_test(tests, one_request_turns_on_the_events_of_many_workers);
+    tcase_add_loop_test(tests, twins_that_share_a_mailbox_get_a_copy_each, 0, 2);
+    tcase_add_test(tests, a_task_that_is_listed_again_for_a_dead_twin_is_charged_once);
+    tcase_add_test(tests, a_twin_that_leaves_is_not_waited_for);
 }

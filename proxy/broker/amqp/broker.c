@@ -167,8 +167,10 @@ struct broker *amqp_broker_open(const struct broker_setup *setup, struct error *
         return NULL;
 
     struct rabbit *rabbit = xcalloc(1, sizeof *rabbit);
-    rabbit->broker =
-        (struct broker){ .ops = &ops, .requeues_in_place = true, .high_priority_first = true };
+    rabbit->broker = (struct broker){ .ops = &ops,
+                                      .requeues_in_place = true,
+                                      .shares_mailboxes = true,
+                                      .high_priority_first = true };
     rabbit->setup = *setup;
     rabbit->dialer = dialer;
     rabbit->soon = timer_new(setup->loop, run, rabbit);
