@@ -33,6 +33,11 @@ def wait_listed(daemon, result, state):
     return wait_until(in_state, f"{result.id} to be {state}")
 
 
+def wait_length(site, count):
+    """The stats call a task held while it is still on its way to its hold queue."""
+    wait_until(lambda: site.client().length() == count, f"a queue length of {count}")
+
+
 def wait_warning(daemon, *words):
     def warned(stats):
         return any(all(word in warning for word in words) for warning in stats["warnings"])

@@ -3,7 +3,7 @@ import pytest
 
 from rig import holds_for, wait_until
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
-                    one_host, send_blocked, send_mixed)
+                    one_host, send_blocked, send_mixed, wait_length)
 
 pytestmark = pytest.mark.no_reconnects
 
@@ -59,7 +59,7 @@ def test_priorities_keep_each_brokers_order(site, journal):
     for priority in (5, 9, 0):
         site.send(str(priority), "5G", priority=priority)
     daemon.wait_tasks(held=3)
-    assert site.client().length() == 3
+    wait_length(site, 3)
 
     journal.release("first")
     journal.wait_ended("0", "5", "9")
@@ -96,7 +96,7 @@ def test_purge_and_length_cover_held_tasks(site, journal):
     for label, memory in {"a": "4G", "b": "7G", "never fits": "70G"}.items():
         site.send(label, memory)
     daemon.wait_tasks(held=3)
-    assert site.client().length() == 3
+    wait_length(site, 3)
 
     purge = site.celery("purge", "--force")
     assert purge.wait() == 0
@@ -127,7 +127,7 @@ def test_a_key_prefix_on_another_database(bare_site, journal):
     daemon = one_host(site, proxy={"key_prefix": "shop:"})
     occupy(site)
     send_blocked(site, daemon)
-    assert site.client().length() == 1
+    wait_length(site, 1)
     finish_in_turn(site)
     assert daemon.wait_idle()["tasks"]["finished"] == 2
     assert site.broker.redis.client.dbsize() == 0

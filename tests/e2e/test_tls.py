@@ -13,7 +13,7 @@ from certificates import Authority
 from resp import DOOR_ONLY, INBOX, ask, command, commands, connect, converse, envelope, read_all
 from rig import MIB, RabbitMQ, free_port, wait_until
 from rig.programs import ROOT
-from scenes import ALPHA, finish_in_turn, occupy, one_host, send_blocked
+from scenes import ALPHA, finish_in_turn, occupy, one_host, send_blocked, wait_length
 
 PONG = b"+PONG\r\n+OK\r\n"
 
@@ -48,7 +48,7 @@ def connect_tls(door, authority):
 def admit_two_in_turn(site, daemon):
     occupy(site)
     send_blocked(site, daemon)
-    assert site.client().length() == 1
+    wait_length(site, 1)
     finish_in_turn(site)
     daemon.run("status")
 
