@@ -38,6 +38,18 @@ def wait_length(site, count):
     wait_until(lambda: site.client().length() == count, f"a queue length of {count}")
 
 
+def wait_filed(site):
+    """Before a kill that is to leave no second copy of a task: on RabbitMQ a move is not atomic."""
+    if site.broker.kind == "redis":
+        return
+    path = f"queues/{site.broker.vhost}?disable_stats=true&enable_queue_totals=true"
+
+    def in_sources():
+        totals = {queue["name"]: queue["messages"] for queue in site.broker.node.api("GET", path)}
+        return totals["headroom.inbox.celery"] + totals["celery"]
+    wait_until(lambda: in_sources() == 0, "every move to be acknowledged")
+
+
 def wait_warning(daemon, *words):
     def warned(stats):
         return any(all(word in warning for word in words) for warning in stats["warnings"])

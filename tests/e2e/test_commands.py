@@ -5,7 +5,7 @@ import pytest
 
 from rig import GIB, Process, holds_for, wait_until
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
-                    one_host, send_blocked, send_mixed, wait_listed, wait_warning)
+                    one_host, send_blocked, send_mixed, wait_filed, wait_listed, wait_warning)
 
 
 def test_status_tasks_and_why_give_the_numbers(site, journal):
@@ -160,6 +160,7 @@ def test_bypass_is_the_way_out_with_the_daemon_dead(site, journal):
     site.send("delayed", "1G", countdown=6)
     site.client(direct=True).send("parked", headers={"request_memory": "4 gigs"})
     daemon.wait_stats(lambda stats: stats["tasks"]["parked"] and stats["tasks"]["never_fit"])
+    wait_filed(site)
     daemon.kill()
 
     daemon.run("bypass", "on")

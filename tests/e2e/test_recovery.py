@@ -7,7 +7,7 @@ import redis
 from rig import GIB, holds_for, wait_until
 from rig.brokers import with_port
 from scenes import (ALPHA, ALPHA_AND_BETA, assert_ran_once_within_capacity, finish_in_turn, occupy,
-                    one_host, send_blocked, send_mixed, wait_received)
+                    one_host, send_blocked, send_mixed, wait_filed, wait_received)
 
 DOOR = ["--only", "door"]
 SCHEDULER = ["--only", "scheduler"]
@@ -35,6 +35,7 @@ def test_a_killed_daemon_goes_on_from_the_ledger(site, journal):
     site.send("never fits", "80G")
     site.send("tomorrow", "1G", countdown=86400)
     daemon.wait_tasks(held=4, admitted=2)
+    wait_filed(site)
 
     daemon.kill()
     journal.release("ends meanwhile")
@@ -87,6 +88,7 @@ def test_rules_that_change_with_a_restart_apply_to_held_tasks(site, journal):
     site.send("grows too large", task="rig.other")
     site.send("behind it")
     daemon.wait_tasks(held=2)
+    wait_filed(site)
 
     daemon.kill()
     daemon.configure(conf="[task rig.other]\nmemory = 80G")
