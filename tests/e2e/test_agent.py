@@ -191,8 +191,9 @@ def test_sizes_are_learned_from_private_pages_and_survive_a_restart(site, journa
     journal.release("second")
     daemon.wait_idle()
 
-    site.send("killed", task="rig.late", allocate=210 * MIB, hold=True)
-    wait_agent(daemon, lambda agent: agent["used"] >= 210 * MIB, "the task's memory")
+    # Well past its request, since "used" includes what the pool child had before.
+    site.send("killed", task="rig.late", allocate=260 * MIB, hold=True)
+    wait_agent(daemon, lambda agent: agent["used"] >= 260 * MIB, "the task's memory")
     journal.kill(journal.wait_started("killed"))
     journal.wait_started("killed", times=2)
     assert charged(daemon) == 400 * MIB
