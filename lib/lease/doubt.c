@@ -87,6 +87,16 @@ static struct lease *adopt(struct fleet *fleet, struct worker *worker, const jso
     return lease;
 }
 
+/* The replies name no process, so they count only where one alone could have sent them. A clock
+ * that was set back makes a process look like its own successor. */
+static void note_holder(const struct fleet *fleet, struct lease *lease)
+{
+    const struct process *sole = process_sole(fleet, lease->worker);
+    bool same_pid = sole && lease->process && sole->pid == lease->process->pid;
+    if (lease->process != sole && (!lease->announced || same_pid))
+        lease->process = process_replying(fleet, lease->worker);
+}
+
 static void on_task(struct fleet *fleet, struct worker *worker, enum question question,
                     const json_t *task)
 {
@@ -102,11 +112,7 @@ static void on_task(struct fleet *fleet, struct worker *worker, enum question qu
     if (!lease)
         return;
 
-    /* The replies name no process, so they count only where one alone could have sent them. A
-     * clock that was set back makes a process look like its own successor. */
-    struct process *sole = process_sole(fleet, worker);
-    if (!lease->announced || (sole && lease->process && sole->pid == lease->process->pid))
-        lease->process = sole;
+    note_holder(fleet, lease);
     int64_t child_pid = active && worker->process_per_task ? json_get_int(task, "worker_pid") : 0;
     bool new_child = child_pid > 0 && child_pid != lease->child_pid;
     bool was_started = lease->state == LEASE_STARTED;

@@ -32,6 +32,7 @@ struct process {
     int64_t vouched_ms;  /* when an agent last saw it alive */
     int64_t left_ms;     /* when it said worker-offline, unless it has come back; else 0 */
     int64_t replaced_ms; /* when a newer one appeared, unless this has spoken since; else 0 */
+    bool signed_off;     /* worker-offline is the last that it has said of itself */
     bool out_of_reach;   /* the host's agent cannot see it; the caller sets this */
     bool beats;          /* we have had its heartbeats, so we would have had its worker-offline */
     uint64_t round;      /* the last that it answered */

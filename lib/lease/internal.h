@@ -61,6 +61,9 @@ unsigned process_count_live(const struct fleet *fleet, const struct worker *work
 
 /* The only live one, or NULL. */
 struct process *process_sole(const struct fleet *fleet, const struct worker *worker);
+
+/* The only one that can have answered the worker's open round, or NULL. */
+struct process *process_replying(const struct fleet *fleet, const struct worker *worker);
 void processes_tick(struct fleet *fleet, struct worker *worker);
 
 /* route.c */

@@ -9,6 +9,9 @@ enum {
     TWIN_AFTER_MS = 500,
     REPLACED_AFTER_MS = 6000,
 
+    /* By then one that has left no longer answers, and one that seemed replaced has beaten. */
+    LAST_REPLY_MS = 3000,
+
     /* Uptime is in whole seconds, and a reply may be late. */
     START_SLACK_MS = 3000,
 
@@ -141,6 +144,17 @@ struct process *process_sole(const struct fleet *fleet, const struct worker *wor
         sole = process;
     }
     return sole;
+}
+
+struct process *process_replying(const struct fleet *fleet, const struct worker *worker)
+{
+    const struct process *process;
+    LIST_FOREACH(process, &worker->processes, link) {
+        int64_t ceased_ms = MAX(process->left_ms, process->replaced_ms);
+        if (ceased_ms && worker->round.began_ms - ceased_ms < LAST_REPLY_MS)
+            return NULL;
+    }
+    return process_sole(fleet, worker);
 }
 
 void fleet_process_alive(struct process *process, int64_t now_ms)

@@ -135,7 +135,9 @@ void worker_on_stats(struct fleet *fleet, struct worker *worker, const json_t *r
     /* Its twin may have answered for the name while this one was not listening yet. */
     worker->events_on &= process->round != 0;
     process->round = round;
-    if (asked_ms > process->left_ms && (timed || stats.uptime_ms < 0))
+
+    /* A worker on its way out still answers what reaches it while it cancels its consumers. */
+    if (!process->signed_off && asked_ms > process->left_ms && (timed || stats.uptime_ms < 0))
         process->left_ms = 0;
 
     worker->slots = stats.slots;
@@ -154,6 +156,7 @@ void worker_on_event(struct fleet *fleet, const struct celery_event *event)
     struct process *process = process_meet(fleet, worker, event->pid, 0);
     process_heard(fleet, worker, process);
     process->beats = true;
+    process->signed_off = leaving;
 
     /* Only a reply with its uptime undoes this: a successor in a container has the same pid. */
     if (leaving)

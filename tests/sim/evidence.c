@@ -153,7 +153,7 @@ static bool tick(struct scene *scene, bool troubled)
         struct node *node = &cluster->nodes[i];
         if (troubled)
             trouble(cluster, node);
-        if (!node->pid && chance(3))
+        if ((!node->pid || node->leaving) && chance(3))
             node_start(cluster, node);
         node_live(cluster, node);
         play_broker(scene, i);

@@ -38,6 +38,11 @@ static void send_event(struct cluster *cluster, struct node *node, enum event_ki
         post(cluster, &node->events_ms, parcel, cluster->now_ms);
 }
 
+static bool runs_in(const struct job *job, const struct node *node)
+{
+    return job->state == JOB_RUNNING && job->pid == node->pid;
+}
+
 static bool is_addressed(const struct control_request *request, const struct node *node)
 {
     size_t i;
@@ -75,7 +80,7 @@ static json_t *answer(const struct cluster *cluster, struct node *node, const ch
             json_array_append_new(list, json_pack("{ss}", "name", node->host_queue));
     }
     for (const struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++)
-        if (text_equals(method, "active") && job->state == JOB_RUNNING && job->node == node)
+        if (text_equals(method, "active") && runs_in(job, node))
             json_array_append_new(list, json_pack("{ss ss}", "id", job->id, "name", "work"));
     return list;
 }
@@ -83,7 +88,8 @@ static json_t *answer(const struct cluster *cluster, struct node *node, const ch
 static void obey(struct cluster *cluster, const struct parcel *parcel)
 {
     struct node *node = parcel->node;
-    if (!node->pid || node->pid != parcel->pid || node->leaving)
+    bool deaf = node->leaving && cluster->now_ms > node->answers_until_ms;
+    if (!node->pid || node->pid != parcel->pid || deaf)
         return;
     if (cluster->now_ms < node->paused_until_ms) {
         struct parcel later = { node, node->pid, .request = json_incref(parcel->request) };
@@ -134,7 +140,7 @@ void node_kill(struct cluster *cluster, struct node *node)
 {
     story("%" PRId64 ": %s is gone", cluster->now_ms, node->name);
     for (struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++)
-        if (job->state == JOB_RUNNING && job->node == node)
+        if (runs_in(job, node))
             job->state = JOB_OVER;
     node->pid = 0;
 }
@@ -144,6 +150,7 @@ void node_leave(struct cluster *cluster, struct node *node)
     story("%" PRId64 ": %s begins a warm shutdown", cluster->now_ms, node->name);
     send_event(cluster, node, EVENT_WORKER_OFFLINE, NULL);
     node->leaving = true;
+    node->answers_until_ms = cluster->now_ms + draw(0, 500);
 }
 
 /* A retry is published before its attempt's end is told; some endings are never told. */
@@ -151,7 +158,7 @@ static void end_job(struct cluster *cluster, struct job *job)
 {
     bool retries = job->retries < 3 && chance(35);
     story("%" PRId64 ": %s %s", cluster->now_ms, job->id, retries ? "asks for a retry" : "ends");
-    if (!job->node->leaving && chance(85))
+    if (runs_in(job, job->node) && !job->node->leaving && chance(85))
         send_event(cluster, job->node, retries ? EVENT_TASK_RETRIED : EVENT_TASK_SUCCEEDED, job);
     job->state = retries ? JOB_HELD : JOB_OVER;
     job->retries += retries;
@@ -168,7 +175,7 @@ void node_live(struct cluster *cluster, struct node *node)
     for (struct job *job = cluster->jobs; job < cluster->jobs + JOBS; job++) {
         if (job->node == node && job->state == JOB_RUNNING && job->due_ms <= cluster->now_ms)
             end_job(cluster, job);
-        running += job->node == node && job->state == JOB_RUNNING;
+        running += runs_in(job, node);
     }
     if (node->leaving && running == 0)
         node_kill(cluster, node);
@@ -178,6 +185,7 @@ void node_live(struct cluster *cluster, struct node *node)
             continue;
         story("%" PRId64 ": %s starts on %s", cluster->now_ms, job->id, node->name);
         job->state = JOB_RUNNING;
+        job->pid = node->pid;
         job->due_ms = cluster->now_ms + (chance(50) ? draw(0, 500) : draw(500, 15000));
         running++;
         send_event(cluster, node, EVENT_TASK_RECEIVED, job);

@@ -17,8 +17,9 @@ struct node {
     int64_t pid; /* 0: no process runs */
     int64_t born_ms;
     int64_t paused_until_ms;
-    bool consumes; /* its host queue */
-    bool leaving;  /* in a warm shutdown */
+    bool consumes;            /* its host queue */
+    bool leaving;             /* in a warm shutdown */
+    int64_t answers_until_ms; /* while it leaves */
 
     /* When the last item on each way arrives, so that none overtakes another. */
     int64_t requests_ms;
@@ -37,6 +38,7 @@ struct job {
     char id[8];
     enum job_state state;
     struct node *node;
+    int64_t pid; /* of the process that runs it, which may since have got a successor */
     int retries;
     int64_t due_ms; /* when held: to be admitted; when running: to end */
 };

@@ -171,6 +171,17 @@ START_TEST(a_warm_shutdown_outlasts_its_successors_arrival)
     rig_expect(rig, "a succeeded\n");
 }
 
+START_TEST(replies_on_the_way_out_do_not_undo_a_warm_shutdown)
+{
+    rig_start_task(rig, "a");
+    rig_tell(rig, EVENT_WORKER_OFFLINE);
+    rig_run(rig, 500);
+    ck_assert(!rig_worker(rig)->open);
+    rig_restart(rig, next_pids[_i]);
+    rig_run(rig, 50000);
+    rig_expect(rig, "add_consumer " HOST_QUEUE "\n");
+}
+
 START_TEST(a_worker_whose_clock_is_set_back_keeps_its_leases)
 {
     rig_start_task(rig, "a");
@@ -186,7 +197,8 @@ START_TEST(a_reconnect_is_no_shutdown)
     rig_start_task(rig, "a");
     rig_tell(rig, EVENT_WORKER_OFFLINE);
     rig_run(rig, 100);
-    rig_tell(rig, EVENT_WORKER_ONLINE);
+    if (_i) /* otherwise that is lost, and only its heartbeats tell */
+        rig_tell(rig, EVENT_WORKER_ONLINE);
     fleet_message_returned(rig->fleet, "a", NULL, true);
     rig_run(rig, 100000);
     ck_assert(rig_worker(rig)->open);
@@ -301,6 +313,9 @@ START_TEST(a_twin_that_leaves_is_not_waited_for)
     rig->active = "a";
     rig_tell(rig, EVENT_WORKER_OFFLINE, .pid = 200);
     rig_run(rig, 1500);
+    ck_assert_int_eq(lease->state, LEASE_STARTED);
+    ck_assert_ptr_null(lease->process); /* the reply may have been the leaver's last */
+    rig_run(rig, 3000);
     ck_assert_ptr_nonnull(lease->process);
     ck_assert_int_eq(lease->process->pid, 100);
 }
@@ -320,8 +335,9 @@ void unit_add_tests(TCase *tests)
     tcase_add_loop_test(tests, a_name_that_is_back_in_a_new_process_frees_the_old_ones_leases, 0,
                         2);
     tcase_add_loop_test(tests, a_warm_shutdown_outlasts_its_successors_arrival, 0, 2);
+    tcase_add_loop_test(tests, replies_on_the_way_out_do_not_undo_a_warm_shutdown, 0, 2);
     tcase_add_test(tests, a_worker_whose_clock_is_set_back_keeps_its_leases);
-    tcase_add_test(tests, a_reconnect_is_no_shutdown);
+    tcase_add_loop_test(tests, a_reconnect_is_no_shutdown, 0, 2);
     tcase_add_test(tests, what_a_departed_worker_restores_unstarted_is_free);
     tcase_add_test(tests, on_rabbitmq_a_requeue_is_no_end);
     tcase_add_test(tests, on_rabbitmq_a_lost_workers_queue_stays_an_hour);
