@@ -56,9 +56,10 @@ class Journal:
         with self._path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
-                if line.endswith(b"\n"):
-                    self._offset += len(line)
-                    self._apply(**json.loads(line))
+                if not line.endswith(b"\n"):
+                    break  # It is being written, and its rest would look like a line.
+                self._offset += len(line)
+                self._apply(**json.loads(line))
 
     def _apply(self, event: str, time: float, **facts: Any) -> None:
         if event == "start":
