@@ -21,6 +21,22 @@ def figure(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def cpu_ticks():
+    """The ticks so far in which this machine had work, and those of them that its host withheld."""
+    with open("/proc/stat") as stat:
+        user, nice, system, _, _, irq, softirq, stolen = map(int, stat.readline().split()[1:9])
+    return user + nice + system + irq + softirq + stolen, stolen
+
+
+@contextlib.contextmanager
+def noting_stolen_time(shares):
+    """A virtual machine's neighbours can slow one peer's run and spare the next."""
+    wanted_before, stolen_before = cpu_ticks()
+    yield
+    wanted, stolen = cpu_ticks()
+    shares.append((stolen - stolen_before) / max(wanted - wanted_before, 1))
+
+
 class Bench:
     def __init__(self, runs, quick, stack):
         self.runs = runs
@@ -48,11 +64,14 @@ class Bench:
         """
         print(f"\n{title}", flush=True)
         samples = self._samples = {name: [] for name in peers}
+        stolen = []
         for _ in range(self.runs):
             for name, function in peers.items():
-                result = function()
+                with noting_stolen_time(stolen):
+                    result = function()
                 samples[name].append(result if isinstance(result, dict) else {unit: result})
         medians = {name: self._report(name, results) for name, results in samples.items()}
+        print(f"  CPU time stolen from a run: {min(stolen):.0%} to {max(stolen):.0%}", flush=True)
         return {name: found.get(unit, found) for name, found in medians.items()}
 
     def ratio(self, name, peer, unit="tasks/s"):
