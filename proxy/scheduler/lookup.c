@@ -7,6 +7,7 @@ struct lookup {
     struct scheduler *scheduler;
     json_t *question;
     lookup_found *found;
+    int64_t began_ms;
 };
 
 static void lookup_free(struct lookup *lookup)
@@ -33,6 +34,13 @@ static bool read_found(struct scheduler *scheduler, struct span key, struct span
     return found->queue != NULL;
 }
 
+/* Placement goes on while the ledger is asked. An older lease is that of another copy. */
+static bool was_admitted_meanwhile(const struct lookup *lookup, const char *id)
+{
+    const struct lease *lease = fleet_lease(lookup->scheduler->fleet, id);
+    return lease && lease->admitted_ms >= lookup->began_ms;
+}
+
 static void on_found(void *context, const struct reply *reply)
 {
     struct lookup *lookup = context;
@@ -40,7 +48,8 @@ static void on_found(void *context, const struct reply *reply)
         const struct reply *hit = reply_at(reply, i);
         struct whereabouts found;
         if (read_found(lookup->scheduler, reply_span(reply_at(hit, 0)),
-                       reply_span(reply_at(hit, 1)), &found))
+                       reply_span(reply_at(hit, 1)), &found) &&
+            !was_admitted_meanwhile(lookup, found.ticket.id))
             lookup->found(lookup->scheduler, lookup->question, &found);
     }
     lookup->found(lookup->scheduler, lookup->question, NULL);
@@ -66,7 +75,8 @@ void lookup_start(struct scheduler *scheduler, const json_t *ids, json_t *questi
     struct lookup *lookup = xmalloc(sizeof *lookup);
     *lookup = (struct lookup){ .scheduler = scheduler,
                                .question = json_incref(question),
-                               .found = found };
+                               .found = found,
+                               .began_ms = clock_now_ms() };
     LIST_INSERT_HEAD(&scheduler->lookups, lookup, link);
 
     struct strings keys = { 0 };

@@ -1,4 +1,5 @@
 """The operator's commands, against a live deployment."""
+import json
 import signal
 
 import pytest
@@ -129,6 +130,24 @@ def test_retry_and_drop_reach_a_task_in_the_middle_of_a_hold_queue(site, journal
     journal.wait_ended("last")
     daemon.wait_idle()
     assert "dropped" not in journal.started()
+
+
+def test_a_task_that_is_admitted_while_drop_looks_for_it_is_not_called_dropped(site, journal):
+    daemon = one_host(site)
+    daemon.run("drain", "alpha")
+    held = send_blocked(site, daemon, hold=True)
+
+    # Two commands cannot be timed to arrive in one read, so their questions are sent from here.
+    channel = f"headroom:{daemon.state.connection_pool.connection_kwargs['db']}:notices"
+    together = daemon.state.pipeline()
+    together.publish(channel, json.dumps({"ask": "drop", "id": held.id, "nonce": "drop"}))
+    together.publish(channel, json.dumps({"ask": "undrain", "host": "alpha", "nonce": "undrain"}))
+    together.execute()
+
+    journal.wait_started("second")
+    _, answer = daemon.state.blpop("headroom:answer:drop", timeout=20)
+    assert "running already" in json.loads(answer).get("error", "")
+    assert not daemon.state.exists("headroom:directives")
 
 
 def test_bypass_runs_everything_and_reports_the_overcommit(site, journal):
