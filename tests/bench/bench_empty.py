@@ -10,6 +10,7 @@ from rig import Process
 
 WARM_UP = 100
 BEHIND_HAPROXY = "stock with events, behind HAProxy"
+DASK = "Dask with resources"
 
 
 def publish_and_wait(site, count, label):
@@ -53,7 +54,7 @@ def run(bench):
             "stock with events": rate,
             BEHIND_HAPROXY: partial(rate, via="haproxy"),
             "headroom": partial(rate, via="headroom"),
-            "Dask with resources": partial(dask_rate, bench, count)}, "tasks/s")
+            DASK: partial(dask_rate, bench, count)}, "tasks/s")
         del rates["headroom"]
         for peer in rates:
             bench.target(f"{kind}: headroom / {peer}", bench.ratio("headroom", peer),

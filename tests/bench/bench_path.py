@@ -1,7 +1,8 @@
-"""The whole path on Redis (publish, hold, admit, pop, end event), beside bare LPUSH and BRPOP."""
+"""The whole path on Redis (publish, hold, admit, pop, end event), beside bare Redis and Dask."""
 import time
 from functools import partial
 
+from bench_empty import DASK, dask_rate
 from standins import HOSTS, Standins, cpu_seconds
 
 BARE = "bare LPUSH and BRPOP"
@@ -35,11 +36,13 @@ def run(bench):
     peers = {BARE: partial(measure, bench, rounds, False),
              "headroom": partial(measure, bench, rounds, True),
              "headroom, nine in ten held first": partial(measure, bench, rounds, True, False)}
+    dask = {DASK: lambda: {"tasks/s": dask_rate(bench, bench.size(5000, 300))}}
     found = bench.compare(f"Publish to end event on Redis, with stand-ins for {WORKERS} workers",
-                          peers)
-    del found[BARE]
+                          peers | dask)
+    del found[BARE], found[DASK]
     for name, figures in found.items():
         bench.target(f"{name}: tasks a second", figures["tasks/s"], at_least=10_000)
+        bench.target(f"{name}: ratio to Dask", bench.ratio(name, DASK), at_least=10)
         bench.target(f"{name}: ratio to bare", bench.ratio(name, BARE))
 
     for what, keywords in (("workers", {"count": 10 * WORKERS}),
